@@ -1,0 +1,3 @@
+from autotune.cli.app import app
+
+app(prog_name="autotune")

@@ -1,0 +1,1 @@
+"""Decides what to try next. It proposes; only measurements and the gate promote."""

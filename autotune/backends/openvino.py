@@ -1,0 +1,93 @@
+"""OpenVINO on the CPU: the CPU's float types, dynamic int8 and NNCF's static int8."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from autotune.backends.base import Build, Step
+from autotune.host.hardware import Hardware
+from autotune.recipe import Recipe
+from autotune.runtime.cpu import int8_can_saturate
+from autotune.workload.bundle import Facts
+
+
+class OpenVino:
+    name = "openvino"
+
+    def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
+        if hardware.gpu or not hardware.computes_in(recipe.precision):
+            return None
+        # Activations are quantized on the fly only in fp32, and only for matrix products.
+        if recipe.quantization == "dynamic" and (
+            recipe.precision != "fp32" or not facts.linear_share
+        ):
+            return None
+        return replace(recipe, fusion=None)
+
+    def steps(self, recipe: Recipe) -> list[Step]:
+        quantize = {
+            "none": [],
+            "dynamic": [Step(compress_weights)],
+            "static": [Step(quantize_static)],
+        }
+        return [Step(convert), *quantize[recipe.quantization]]
+
+    def packages(self, artifact: Path) -> list[str]:
+        return ["openvino"]
+
+
+def convert(build: Build) -> None:
+    """From a trace and not from ONNX, which would lose fused attention."""
+    import openvino
+
+    from autotune.backends import modules
+
+    module = modules.load_module(build.source)
+    modules.require_traceable(build, module)
+    example = modules.example(build)
+    shapes = [openvino.PartialShape([-1, *each.shape]) for each in build.bundle.interface.inputs]
+    _save(
+        openvino.convert_model(modules.trace(module, example), example_input=example, input=shapes),
+        build,
+    )
+
+
+def compress_weights(build: Build) -> None:
+    import nncf
+
+    _save(nncf.compress_weights(_read(build), mode=nncf.CompressWeightsMode.INT8_ASYM), build)
+
+
+def quantize_static(build: Build) -> None:
+    import nncf
+
+    model = _read(build)
+    operations = {operation.get_type_name() for operation in model.get_ops()}
+    attends = "ScaledDotProductAttention" in operations or {"Softmax", "MVN"} <= operations
+    feeds = build.bundle.calibration_feeds()
+    overflow_fix = nncf.OverflowFix.ENABLE if int8_can_saturate() else nncf.OverflowFix.DISABLE
+    quantized = nncf.quantize(
+        model,
+        nncf.Dataset(feeds),
+        subset_size=len(feeds),
+        preset=nncf.QuantizationPreset.MIXED,
+        model_type=nncf.ModelType.TRANSFORMER if attends else None,
+        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
+    )
+    _save(quantized, build)
+
+
+def _read(build: Build) -> Any:
+    import openvino
+
+    from autotune.runtime.openvino_engine import MODEL_FILE
+
+    return openvino.Core().read_model(build.source / MODEL_FILE)
+
+
+def _save(model: Any, build: Build) -> None:
+    import openvino
+
+    from autotune.runtime.openvino_engine import MODEL_FILE
+
+    openvino.save_model(model, build.target / MODEL_FILE, compress_to_fp16=False)

@@ -1,0 +1,78 @@
+"""Live progress: a line for each trial, and on a terminal a status that updates in place."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from autotune.recipe import Recipe
+from autotune.search.budget import Budget, format_duration
+from autotune.search.progress import Progress
+from autotune.trial import Result, Scored
+
+
+class Display(Progress):
+    def __init__(self, console: Console, budget: Budget) -> None:
+        self._console = console
+        self._budget = budget
+        self._phase = ""
+        self._best = ""
+        self._running: Sequence[Recipe] = ()
+        self._live = Live(
+            console=console,
+            get_renderable=self._status,
+            refresh_per_second=1,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def phase(self, doing: str) -> None:
+        self._phase = doing
+        if not self._console.is_terminal:
+            self._line(doing)
+
+    def notice(self, text: str) -> None:
+        self._console.print(text)
+
+    def running(self, recipes: Sequence[Recipe]) -> None:
+        self._running = recipes
+
+    def leading(self, best: Scored, original: Scored) -> None:
+        speedup = original.measurement.timing.ms_per_row / best.measurement.timing.ms_per_row
+        found = f"best so far: {best.recipe}, {speedup:.2f}x, {best.measurement.memory_mb:.0f} MB"
+        if found != self._best and not self._console.is_terminal:
+            self._line(found)
+        self._best = found
+
+    def finished(self, number: int, result: Result) -> None:
+        found = f"failed: {result.failure.cause}" if result.failure else ""
+        if result.measurement and result.quality:
+            found = f"{result.measurement.timing.ms_per_row:9.3f} ms a row  keeps {result.quality.kept:.2%}"
+        self._line(f"{number:3} {result.recipe!s:50} {found}", "dim" if result.failure else "")
+
+    def _line(self, text: str, style: str = "") -> None:
+        left = (
+            ""
+            if self._console.is_terminal
+            else f"[{format_duration(self._budget.left_s):>6} left] "
+        )
+        terminal = self._console.is_terminal
+        self._console.print(
+            left + text, style=style, no_wrap=terminal, overflow="ellipsis", soft_wrap=not terminal
+        )
+
+    def _status(self) -> Group:
+        lines = [Text(f"{format_duration(self._budget.left_s)} left: {self._phase}", "bold")]
+        lines += [Text(self._best, "green")] if self._best else []
+        return Group(*lines, *(Text(f"trying {recipe}", "dim") for recipe in self._running))

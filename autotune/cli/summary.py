@@ -1,0 +1,91 @@
+"""What a search prints when it ends."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from autotune.search.budget import format_duration
+from autotune.search.outcome import Outcome
+from autotune.tracking.store import shared_uri
+from autotune.trial import Scored
+
+FRONT_ROWS = 6
+
+
+def print_summary(outcome: Outcome, console: Console) -> None:
+    failed = f", {outcome.failed} failed" if outcome.failed else ""
+    ending = "; nothing was left to try" if outcome.exhausted else ""
+    console.print(
+        f"\n{outcome.trials} trials in {format_duration(outcome.elapsed_s)}{failed}{ending}."
+    )
+    console.print(_front(outcome))
+    for variant, finding in outcome.promotion.decision.findings.items():
+        console.print(f"  {variant}: {finding}", soft_wrap=True)
+    console.print()
+    for sentence in _verdict(outcome):
+        console.print(sentence, style="bold", soft_wrap=True)
+    console.print("\n  import mlflow")
+    if not shared_uri():
+        console.print('  mlflow.set_tracking_uri("sqlite:///.autotune/mlflow.db")')
+    console.print(f'  model = mlflow.pyfunc.load_model("{outcome.model_uri}")', soft_wrap=True)
+
+
+def _front(outcome: Outcome) -> Table:
+    table = Table(box=box.SIMPLE, pad_edge=False)
+    table.add_column("Pareto front, on search rows")
+    for heading in ("ms a row", "speed-up", "MB", "kept"):
+        table.add_column(heading, justify="right", no_wrap=True)
+
+    def add(name: str, result: Scored) -> None:
+        ms = result.measurement.timing.ms_per_row
+        speedup = outcome.original.measurement.timing.ms_per_row / ms
+        memory_mb = result.measurement.memory_mb
+        table.add_row(
+            name, f"{ms:.3g}", f"{speedup:.2f}x", f"{memory_mb:.0f}", f"{result.quality.kept:.2%}"
+        )
+
+    for result in [each for each in outcome.front if each != outcome.original][:FRONT_ROWS]:
+        add(str(result.recipe), result)
+    add("original", outcome.original)
+    return table
+
+
+def _verdict(outcome: Outcome) -> list[str]:
+    promotion, decision = outcome.promotion, outcome.promotion.decision
+    champion, candidate, winner = promotion.champion, promotion.candidate, decision.winner
+    sentences = []
+    if winner and (version := champion if promotion.promoted else candidate):
+        after, before = winner.measurement, decision.original
+        done = "Promoted" if promotion.promoted else "For your sign-off, `candidate` is"
+        sentences.append(
+            f"{done} {winner.entrant.recipe} as version {version.number}: {winner.speedup:.2f}x the "
+            f"original's speed ({after.timing.ms_per_row:.3g} ms a row against "
+            f"{before.timing.ms_per_row:.3g}; {after.memory_mb:.0f} MB against {before.memory_mb:.0f}). "
+            f"It {winner.verdict.reason}."
+        )
+    else:
+        if decision.champion_stands:
+            why = "no variant beat the champion at the gate"
+        elif decision.findings:
+            why = "no finalist passed the gate"
+        else:
+            why = (
+                "no variant was both accurate enough and better than the original within the limits"
+            )
+        sentences.append(f"Nothing was promoted: {why}.")
+        if champion:
+            what = (
+                champion.provenance.recipe
+                if decision.champion_stands or promotion.awaits_sign_off
+                else "the original"
+            )
+            sentences.append(f"The champion is version {champion.number}, {what}.")
+    if promotion.replaced:
+        sentences.append(f"Version {promotion.replaced.number} is now `previous`.")
+    if candidate and not (winner and promotion.awaits_sign_off):
+        proof = ", but the data is too thin to prove its accuracy" if decision.candidate else ""
+        sentences.append(
+            f"`candidate` is version {candidate.number}, {candidate.provenance.recipe}: "
+            f"{candidate.speedup:.2f}x the original's speed{proof}."
+        )
+    return sentences

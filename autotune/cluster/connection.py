@@ -1,0 +1,88 @@
+"""Starts a private Ray cluster on loopback, or joins the one in RAY_ADDRESS."""
+
+import contextlib
+import logging
+import os
+import signal
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+
+from autotune.errors import as_input_error
+
+_LOCAL_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback on Linux too
+    "RAY_memory_monitor_refresh_ms": "0",  # sandboxes watch memory, and can name the cause
+    "RAY_worker_niceness": "0",  # a niced timing would lose to any other process
+}
+OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray takes; only small results pass through
+
+
+@contextlib.contextmanager
+def connect(slots: int) -> Iterator[None]:
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # else `uv run` uploads the working folder
+    address = os.environ.get("RAY_ADDRESS", "local")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    with _local(slots) if address in ("local", "") else _joined(address):
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
+        yield
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    with as_input_error(f"Could not join the Ray cluster at {address}"):
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _local(slots: int) -> Iterator[None]:
+    os.environ.update(_LOCAL_SETTINGS)  # some are read at import
+    import ray
+
+    ours = set(psutil.Process().children(recursive=True))
+    # In /tmp, because a socket's path may have only 107 bytes.
+    with tempfile.TemporaryDirectory(
+        prefix="autotune-", dir="/tmp", ignore_cleanup_errors=True
+    ) as home:
+        # Without this file in HOME, Ray's head asks cloud metadata addresses who it is.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        try:
+            with patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
+                ray.init(
+                    address="local",
+                    num_cpus=slots,
+                    num_gpus=0,
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=home,
+                )
+            yield
+        finally:
+            # Ray's own shutdown takes seconds to ask politely, and can leave workers behind.
+            started = _started_since(ours)
+            ray.shutdown()
+            for process in started:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
+def _started_since(earlier: set[psutil.Process]) -> list[psutil.Process]:
+    """Ray's processes and the sandboxes under them, but no tether: those end what is left."""
+    started = []
+    for process in set(psutil.Process().children(recursive=True)) - earlier:
+        with contextlib.suppress(psutil.Error):
+            if process.name() != "sh":
+                started.append(process)
+    return started

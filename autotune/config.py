@@ -1,0 +1,147 @@
+"""autotune.yaml as pydantic models."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import yaml
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
+
+from autotune.errors import InputError, as_input_error
+
+DEFAULT_FILE = Path("autotune.yaml")
+MAX_YAML_BYTES = 100_000
+Objective = Literal["latency", "throughput", "memory"]
+Section = TypeVar("Section", bound="Strict")
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Limits(Strict):
+    p99_ms: PositiveFloat | None = None
+    memory_mb: PositiveFloat | None = None
+    batch_size: PositiveInt | None = Field(None, le=65_536)
+
+
+class Resources(Strict):
+    cores: PositiveInt | None = None
+    gpus: NonNegativeInt | None = None
+    gpu_memory_mb: PositiveFloat | None = None
+
+
+class Config(Strict):
+    model: str
+    data: str
+    name: str = Field(pattern=r"^\w[\w.-]*$", max_length=200)
+    unlabelled: str | None = None
+    holdout: str | None = None
+    label: str | None = None  # None: the column `label` if there is one
+    inputs: list[str] | None = None
+    group: str | None = None
+    metric: str = "auto"
+    threshold: float | None = Field(None, gt=0, lt=1)
+    objective: Objective = "latency"
+    accuracy_floor: float = Field(0.99, gt=0.5, le=1)
+    limits: Limits = Limits()
+    space: str = "default"
+    target: Literal["auto", "cpu", "cuda"] = "auto"
+    resources: Resources = Resources()
+    promote: Literal["champion", "candidate"] = "champion"
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _accept_one_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+def load_config(path: Path | None, overrides: dict[str, str]) -> Config:
+    """The file's settings under the command line's. With a model and data, no file is needed."""
+    if path is None and not {"model", "data"} <= overrides.keys():
+        if not DEFAULT_FILE.exists():
+            raise InputError(
+                f"There is no {DEFAULT_FILE} here. Write one, or pass --model and --data."
+            )
+        path = DEFAULT_FILE
+    values = _anchor(read_yaml(path), path.parent) if path else {}
+    values |= _anchor(overrides, Path.cwd())
+    values.setdefault("name", _default_name(str(values.get("model", ""))))
+    return validate(Config, values, str(path or "command line"))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{path} is over {MAX_YAML_BYTES // 1000} kB, too large for settings.")
+    with as_input_error(f"{path} is not valid YAML"):
+        values = yaml.safe_load(path.read_bytes())
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold `key: value` lines.")
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def validate(section: type[Section], values: dict[str, Any], origin: str) -> Section:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        problems = [_explain(section, problem) for problem in error.errors()[:5]]
+        raise InputError(f"{origin}: {'; '.join(problems)}") from error
+
+
+def _explain(section: type[Strict], problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"`{key}` is required"
+    if problem["type"] != "extra_forbidden":
+        return f"`{key}`: {problem['msg']}"
+    known = [
+        *section.model_fields,
+        *(
+            f"{name}.{inner}"
+            for name, field in section.model_fields.items()
+            for inner in getattr(field.annotation, "model_fields", ())
+        ),
+    ]
+    close = difflib.get_close_matches(key.lower(), known, n=1)
+    return f"unknown key `{key}`" + (f" (did you mean `{close[0]}`?)" if close else "")
+
+
+def _anchor(values: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Make every path absolute, so that workers need no working folder."""
+
+    def absolute(reference: str) -> str:
+        return str(base.absolute() / Path(reference).expanduser())
+
+    anchored = dict(values)
+    for key, value in values.items():
+        if not isinstance(value, str):
+            continue
+        if key == "model" and value.startswith("hf:"):
+            if value[3:] and Path(absolute(value[3:])).is_dir():
+                anchored[key] = f"hf:{absolute(value[3:])}"
+        elif (
+            key in ("data", "unlabelled", "holdout")
+            or (key in ("model", "metric") and ".py:" in value)
+            or (key == "space" and value.endswith((".yaml", ".yml")))
+        ):
+            anchored[key] = absolute(value)
+    return anchored
+
+
+def _default_name(model: str) -> str:
+    source = Path(model.partition(".py:")[0].removeprefix("hf:").removeprefix("timm:")).name
+    return (re.sub(r"[^\w.-]+", "-", source).strip(".-") or "model") + "-optimized"

@@ -1,0 +1,48 @@
+"""What the user asked for, as questions about a trial."""
+
+from dataclasses import dataclass
+
+from autotune.config import Limits, Objective
+from autotune.measure.server import Measurement
+from autotune.trial import Quality, Scored
+from autotune.workload.bundle import Facts
+
+# Agreement counts every changed answer as a loss, though labels show many to be harmless.
+AGREEMENT_LENIENCE = 10
+UNLUCKY_ROWS = 3  # that a small sample of search rows may cost a good variant
+
+
+@dataclass(frozen=True)
+class Goal:
+    objective: Objective
+    floor: float
+    limits: Limits
+    search_floor: float  # below this on the search rows, a variant has no hope at the gate
+
+    def cost(self, measurement: Measurement) -> float:
+        return (
+            measurement.memory_mb if self.objective == "memory" else measurement.timing.ms_per_row
+        )
+
+    def excesses(self, measurement: Measurement) -> dict[str, float]:
+        """By how much each limit is passed. A lower percentile stands in for an unsupported p99."""
+        found = {"p99_ms": measurement.timing.tail_ms, "memory_mb": measurement.memory_mb}
+        limits = {name: getattr(self.limits, name) for name in found}
+        return {name: found[name] - limit for name, limit in limits.items() if limit is not None}
+
+    def shortfall(self, quality: Quality) -> float:
+        return 0.0 if quality.exact else self.search_floor - quality.kept
+
+    def has_hope(self, result: Scored) -> bool:
+        return (
+            max([self.shortfall(result.quality), *self.excesses(result.measurement).values()]) <= 0
+        )
+
+
+def search_floor(floor: float, facts: Facts) -> float:
+    allowed_loss = 1 - floor
+    if facts.labelled and not facts.search_labelled:
+        return 1 - AGREEMENT_LENIENCE * allowed_loss
+    if facts.labelled or facts.scoring.task == "classes":
+        return floor - allowed_loss - UNLUCKY_ROWS / facts.rows["search"]
+    return floor - allowed_loss / 10

@@ -1,0 +1,1 @@
+"""This machine: its hardware, its timing lock and fresh processes on it."""

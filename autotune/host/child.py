@@ -1,0 +1,40 @@
+"""The inside of a sandbox: runs what its parent sends."""
+
+import contextlib
+import faulthandler
+import os
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from autotune.errors import InputError, summarise
+
+
+def serve(descriptor: int, cores: list[int]) -> None:
+    faulthandler.enable()
+    os.sched_setaffinity(0, cores)
+    os.set_inheritable(descriptor, False)
+    with contextlib.suppress(OSError):  # when memory runs out, the kernel should end this first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    parent = Connection(descriptor)
+    resident = None
+    while True:
+        try:
+            verb, function, arguments = parent.recv()
+            if verb == "host":
+                resident, result = function(*arguments), None
+            else:
+                result = function(resident, *arguments) if verb == "ask" else function(*arguments)
+            parent.send(("done", result))
+        except Exception as error:
+            traceback.print_exc()
+            if isinstance(error, InputError):
+                parent.send(("input", str(error)))
+            else:
+                parent.send(("memory" if _is_out_of_memory(error) else "error", summarise(error)))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Each runtime has its own exception for it.
+    phrases = ("out of memory", "allocate memory", "bad_alloc", "failed to allocate")
+    return isinstance(error, MemoryError) or any(words in str(error).lower() for words in phrases)

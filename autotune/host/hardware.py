@@ -1,0 +1,115 @@
+"""The hardware and library versions that a measurement belongs to."""
+
+import math
+import os
+import platform
+import shutil
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from autotune import __version__
+from autotune.errors import InputError
+from autotune.host.sandbox import Confines, Sandbox
+from autotune.runtime.cpu import VNNI_FLAGS, cpu_info
+
+_BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+_FP16_FLAGS = {"avx512_fp16", "amx_fp16", "asimdhp"}
+_LIBRARIES = (
+    "torch", "onnx", "onnxscript", "onnxruntime", "openvino", "nncf", "torch-pruning", "numpy",
+    "transformers", "sentence-transformers", "tokenizers", "timm",
+)  # fmt: skip
+BUSY_GPU_MEMORY_MB = 2000  # more than our own probe and a desktop use
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    uuid: str
+    bf16: bool
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cpu: str
+    flags: list[str]  # those that choose kernels
+    cores: list[int]  # those that the search may use
+    memory_mb: float
+    gpu: Gpu | None = None
+    gpu_memory_mb: float | None = None
+
+    @property
+    def target(self) -> str:
+        return "cuda" if self.gpu else "cpu"
+
+    @property
+    def vnni(self) -> bool:
+        return not VNNI_FLAGS.isdisjoint(self.flags)
+
+    def computes_in(self, precision: str) -> bool:
+        """Whether the target has instructions for this precision."""
+        if self.gpu:
+            return precision != "bf16" or self.gpu.bf16
+        needed = {"bf16": _BF16_FLAGS, "fp16": _FP16_FLAGS}.get(precision)
+        return needed is None or not needed.isdisjoint(self.flags)
+
+    def describe(self) -> dict[str, str]:
+        facts = {"cpu": self.cpu, "cpu_flags": " ".join(self.flags), "cores": str(len(self.cores))}
+        return facts | {"target": self.target} | ({"gpu": self.gpu.name} if self.gpu else {})
+
+
+def detect_hardware(
+    target: str = "cpu", max_cores: int | None = None, gpu_memory_mb: float | None = None
+) -> Hardware:
+    notable = VNNI_FLAGS | _BF16_FLAGS | _FP16_FLAGS | {"avx2", "avx512f"}
+    allowed = min(_cpu_quota(), max_cores or math.inf, os.cpu_count() or 1)
+    gpu = _idle_gpu() if target != "cpu" else None
+    if target == "cuda" and gpu is None:
+        raise InputError("`target: cuda` needs an idle GPU that PyTorch can use; none was found.")
+    return Hardware(
+        cpu=cpu_info("model name") or platform.machine(),
+        flags=sorted(notable.intersection(cpu_info("flags", "Features").split())),
+        cores=sorted(os.sched_getaffinity(0))[: max(1, int(allowed))],
+        memory_mb=min(psutil.virtual_memory().available, _cgroup("memory.max")[0]) / 1e6,
+        gpu=gpu,
+        gpu_memory_mb=gpu_memory_mb,
+    )
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"autotune": __version__, "python": platform.python_version()}
+    return versions | {
+        n: found.version for n in _LIBRARIES for found in metadata.distributions(name=n)
+    }
+
+
+def _cgroup(name: str) -> list[float]:
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.exists() else ["max"]
+    return [math.inf if word == "max" else float(word) for word in words]
+
+
+def _cpu_quota() -> float:
+    quota, *period = _cgroup("cpu.max")
+    return quota / period[0] if period else quota
+
+
+def _idle_gpu() -> Gpu | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(64))))
+    if not visible or not shutil.which("nvidia-smi"):
+        return None
+    with Sandbox(Confines(gpu=visible, timeout_s=60)) as sandbox:
+        return sandbox.call(_first_idle_gpu)
+
+
+def _first_idle_gpu() -> Gpu | None:
+    import torch
+
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        free, total = torch.cuda.mem_get_info(index)
+        if (total - free) / 1e6 < BUSY_GPU_MEMORY_MB:
+            device = torch.cuda.get_device_properties(index)
+            return Gpu(device.name, f"GPU-{device.uuid}", bf16=device.major >= 8)
+    return None

@@ -1,0 +1,1 @@
+"""Time, memory and score of anything with a `predict`. Knows no backend."""

@@ -1,0 +1,107 @@
+"""Serves one model inside a sandbox, and measures it there."""
+
+import importlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autotune.measure.timing import Stint, Timing, time_calls
+from autotune.workload.bundle import Part
+from autotune.workload.metrics import Outputs
+
+MAX_REQUEST_ROWS = 1024
+MAX_REQUEST_BYTES = 8_000_000  # the rows that are timed count as the process's memory
+DISTURBED_SHARE = 0.15  # of the timed cores, used by anything else
+ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    timing: Timing
+    memory_mb: float  # peak resident size, plus the GPU's
+    cold_start_ms: float
+    gpu_memory_mb: float = 0.0
+    disturbed: bool = False
+
+
+class Server:
+    def __init__(self, load: Callable[[], Any], rows: Part, rows_per_call: int) -> None:
+        """`load` gives anything with a `predict`. Its requests are made from `rows`."""
+        self._rows_per_call = rows_per_call
+        self._requests = _requests(rows, rows_per_call)
+        started = time.perf_counter()
+        self._predict = load().predict
+        self._predict(self._requests[0])
+        # Loading pauses for others' timings; CPU time is the cap that a pause cannot inflate.
+        self._cold_start_ms = min(time.perf_counter() - started, time.process_time()) * 1000
+
+    def outputs(self, part: Part, rows_per_call: int | None = None) -> Outputs:
+        return part.collect(self._predict, rows_per_call or self._rows_per_call)
+
+    def time(self, stint: Stint, position: float = 0.0) -> list[float]:
+        """Start `position` of the way through the requests."""
+        first = int(position * len(self._requests))
+        return time_calls(self._predict, self._requests[first:] + self._requests[:first], stint)
+
+    def measure(self, warm_up: Stint, stint: Stint) -> Measurement:
+        """A timing that something else disturbed is repeated, and the calmest is kept."""
+        self.time(warm_up)
+        attempts = []
+        for _ in range(ATTEMPTS):
+            started, before = time.perf_counter(), _foreign_cpu_s()
+            calls_ms = self.time(stint)
+            # The kernel counts in ticks, which are too coarse for a very short stint.
+            core_s = max(time.perf_counter() - started, 0.3) * len(os.sched_getaffinity(0))
+            attempts.append(((_foreign_cpu_s() - before) / core_s, calls_ms))
+            if attempts[-1][0] < DISTURBED_SHARE:
+                break
+        share, calls_ms = min(attempts)
+        return self.report(calls_ms, disturbed=share >= DISTURBED_SHARE)
+
+    def report(self, calls_ms: list[float], disturbed: bool = False) -> Measurement:
+        timing = Timing.of(calls_ms, self._rows_per_call)
+        gpu_mb = _peak_gpu_mb()
+        return Measurement(
+            timing, _peak_resident_mb() + gpu_mb, self._cold_start_ms, gpu_mb, disturbed
+        )
+
+
+def _requests(rows: Part, rows_per_call: int) -> list[Any]:
+    row = rows.inputs([0])
+    arrays = row.values() if isinstance(row, dict) else [row]
+    row_bytes = sum(getattr(array, "nbytes", 1) for array in arrays)
+    count = min(len(rows), MAX_REQUEST_ROWS, max(1, MAX_REQUEST_BYTES // row_bytes))
+    return [rows.inputs(range(at, at + rows_per_call)) for at in range(0, count, rows_per_call)]
+
+
+def _foreign_cpu_s() -> float:
+    """CPU time that our cores gave to others, a hypervisor's other guests included."""
+    cores = psutil.cpu_times(percpu=True)
+    ours = [cores[core] for core in os.sched_getaffinity(0) if core < len(cores)]
+    return sum(t.user + t.nice + t.system + t.steal for t in ours) - time.process_time()
+
+
+def _peak_resident_mb() -> float:
+    # Not ru_maxrss, which starts at the parent's size.
+    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return (int(found[1]) * 1024 if found else psutil.Process().memory_info().rss) / 1e6
+
+
+def _peak_gpu_mb() -> float:
+    torch = sys.modules.get("torch")
+    return torch.cuda.max_memory_reserved() / 1e6 if torch and torch.cuda.is_initialized() else 0.0
+
+
+def load_packaged(package: Path) -> Any:
+    """A registered model through its own copy of the runtime, without MLflow's memory."""
+    sys.path.insert(0, str(package / "code"))
+    [runtime] = (package / "code").glob("autotune_runtime_*")
+    [data] = (package / "data").iterdir()
+    return importlib.import_module(f"{runtime.name}.predictor")._load_pyfunc(str(data))

@@ -1,0 +1,56 @@
+"""Times several models in turns, so that the machine's moods fall on all alike."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.host import lock
+from autotune.host.sandbox import Sandbox
+from autotune.measure.server import Measurement, Server
+from autotune.measure.timing import Stint
+
+ROUNDS = 12
+WARM_UP_SHARE = 0.3
+GOLDEN_STEP = 0.618  # spreads the rounds over the requests
+
+
+@dataclass(frozen=True)
+class Turns:
+    measurement: Measurement
+    rounds_ms_per_row: list[float]
+
+
+def expected_seconds(each: Stint, call_s: float) -> float:
+    """Of one model's turns, if a call takes `call_s`."""
+    timed_s = max(each.seconds, min(each.max_seconds, each.wanted_calls * call_s))
+    return timed_s + each.seconds * WARM_UP_SHARE + (ROUNDS + 1) * call_s
+
+
+def take_turns(servers: Sequence[Sandbox], each: Stint) -> list[Turns]:
+    """Every model's stint is spread over the rounds, after a warm-up."""
+    turn = Stint(
+        each.seconds / ROUNDS, math.ceil(each.wanted_calls / ROUNDS), each.max_seconds / ROUNDS
+    )
+    rounds: list[list[list[float]]] = [[] for _ in servers]
+
+    def run(server: Sandbox, stint: Stint, position: float) -> list[float]:
+        calls_ms = server.ask(Server.time, stint, position)
+        server.pause()  # idle thread pools spin, which would slow the next in turn
+        return calls_ms
+
+    with lock.exclusive(min(server.confines.deadline for server in servers)):
+        for server in servers:
+            server.pause()
+        for server in servers:
+            run(server, Stint(each.seconds * WARM_UP_SHARE), 0)
+        for number in range(ROUNDS):
+            for index in np.roll(np.arange(len(servers)), number):
+                rounds[index].append(run(servers[index], turn, number * GOLDEN_STEP % 1))
+    results = []
+    for server, turns in zip(servers, rounds, strict=True):
+        measurement = server.ask(Server.report, [ms for calls_ms in turns for ms in calls_ms])
+        rows = measurement.timing.rows_per_call
+        results.append(Turns(measurement, [float(np.mean(calls_ms)) / rows for calls_ms in turns]))
+    return results

@@ -1,0 +1,1 @@
+"""The study, the budget, the Pareto front and the gate."""

@@ -1,0 +1,1 @@
+"""Decides, on rows that the search never saw, which variant may be promoted."""

@@ -1,0 +1,152 @@
+"""The whole gate: from the search's results to what should be registered."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from autotune.host.lock import OutOfTime
+from autotune.host.sandbox import SandboxError
+from autotune.measure.server import Measurement
+from autotune.measure.turns import Turns
+from autotune.search.budget import GRACE_S
+from autotune.search.gate import packaging, speed
+from autotune.search.gate.accuracy import Verdict
+from autotune.search.gate.examiner import Entrant, Examiner
+from autotune.search.gate.schedule import FINAL_PLACES
+from autotune.search.gate.walk import Walk
+from autotune.trial import Scored
+
+
+@dataclass(frozen=True)
+class Incumbent:
+    """A champion of the same source and objective."""
+
+    entrant: Entrant
+    met_these_terms: bool  # today's metric, floor and limits
+
+
+@dataclass(frozen=True)
+class Approved:
+    entrant: Entrant
+    package: Path
+    verdict: Verdict
+    measurement: Measurement
+    speedup: float
+
+
+@dataclass
+class Decision:
+    original: Measurement
+    winner: Approved | None = None
+    candidate: Approved | None = None  # better still, but the data is too thin to tell
+    champion_stands: bool = False
+    champion_speedup: float | None = None
+    findings: dict[str, str] = field(default_factory=dict)  # by variant, for the summary
+
+
+class Gate:
+    def __init__(
+        self, examiner: Examiner, original: Scored, scratch: Path, say: Callable[[str], None]
+    ) -> None:
+        self._examiner = examiner
+        self._goal = examiner.schedule.goal
+        self._original = original
+        self._scratch = scratch
+        self._say = say
+        self._decision = Decision(original.measurement)
+
+    def decide(self, results: Sequence[Scored], champion: Incumbent | None) -> Decision:
+        decision = self._decision
+        decision.champion_stands = bool(champion and champion.met_these_terms)
+        try:
+            self._examine(results, champion)
+        except OutOfTime:
+            decision.findings["gate"] = "the budget ran out before it had finished"
+        except SandboxError as error:
+            decision.findings["gate"] = f"the final timing failed: {error}"
+        return decision
+
+    def approve_original(self) -> Approved:
+        """The champion of last resort. It may take the budget's grace, and its check may be cut."""
+        bench, recipe = self._examiner.bench, self._original.recipe
+        path = self._scratch / "original"
+        packaging.package(bench, recipe, path)
+        deadline = bench.confines.deadline + GRACE_S / 2
+        bench = replace(bench, confines=replace(bench.confines, deadline=deadline))
+        with contextlib.suppress(OutOfTime):
+            if fault := packaging.package_fault(bench, recipe, path, {}):
+                raise RuntimeError(f"The original cannot be registered: {fault}.")
+        score = self._examiner.schedule.facts.original_score
+        verdict = Verdict("passed", "is the original", False, score, score, 1.0)
+        return Approved(self._examiner.entrant(recipe), path, verdict, self._decision.original, 1.0)
+
+    def _examine(self, results: Sequence[Scored], champion: Incumbent | None) -> None:
+        examiner, decision, schedule = self._examiner, self._decision, self._examiner.schedule
+        if champion and not champion.met_these_terms:
+            decision.champion_stands = examiner.judge(champion.entrant).status == "passed"
+        self._say("choosing finalists")
+        finalists = examiner.choose_finalists(results, self._original)
+        self._say(f"checking {len(finalists)} finalists on the holdout")
+        walked = examiner.walk(
+            finalists, schedule.budget.deadline - schedule.finish_s(finalists, self._original)
+        )
+        for each in finalists:
+            verdict = walked.verdicts.get(examiner.entrant(each.recipe))
+            found = verdict.reason if verdict else "not checked, since a safer variant failed"
+            decision.findings[str(each.recipe)] = found
+
+        original = examiner.entrant(self._original.recipe)
+        standing = champion.entrant if champion and decision.champion_stands else None
+        passed, undecided = walked.passed[::-1][:FINAL_PLACES], walked.undecided[-1:]
+        if standing:
+            passed = [each for each in passed if replace(standing, package=None) != each]
+        if not passed and not undecided and (champion is None or champion.met_these_terms):
+            return
+        if standing and standing.recipe == original.recipe:
+            standing = original
+        self._say("timing in turns with the original")
+        entrants = dict.fromkeys([original, *([standing] if standing else []), *passed, *undecided])
+        raced = examiner.race(list(entrants), schedule.final_stint)
+        if original not in raced:
+            raise SandboxError("error", "the original did not load")
+        decision.original = raced[original].measurement
+        if standing and standing != original:
+            if standing in raced and not speed.broken_limit(raced[standing], self._goal):
+                decision.champion_speedup = speed.speedup(raced[standing], raced[original])
+            else:
+                standing, decision.champion_stands = None, False
+        self._say("checking the package")
+        decision.winner = self._best(passed, walked, raced, raced[standing or original])
+        to_beat = raced[decision.winner.entrant if decision.winner else standing or original]
+        decision.candidate = self._best(undecided, walked, raced, to_beat)
+
+    def _best(
+        self,
+        entrants: Sequence[Entrant],
+        walked: Walk[Entrant],
+        raced: Mapping[Entrant, Turns],
+        to_beat: Turns,
+    ) -> Approved | None:
+        original = raced[self._examiner.entrant(self._original.recipe)]
+        loaded = [entrant for entrant in entrants if entrant in raced]
+        for entrant in sorted(loaded, key=lambda each: self._goal.cost(raced[each].measurement)):
+            turns, verdict = raced[entrant], walked.verdicts[entrant]
+            path = self._scratch / entrant.variant
+            fault = speed.refusal(turns, original, self._goal)
+            if not fault and not speed.is_better(turns, to_beat, self._goal):
+                fault = "it does not beat the champion beyond the noise"
+            if not (fault := fault or self._package(entrant, path, verdict)):
+                return Approved(
+                    entrant, path, verdict, turns.measurement, speed.speedup(turns, original)
+                )
+            self._decision.findings[str(entrant.recipe)] += f"; {fault}"
+        return None
+
+    def _package(self, entrant: Entrant, path: Path, verdict: Verdict) -> str | None:
+        bench = self._examiner.bench
+        packaging.package(bench, entrant.recipe, path)
+        try:
+            return packaging.package_fault(bench, entrant.recipe, path, verdict.error_limits)
+        except SandboxError as error:
+            return f"its package fails: {error}"

@@ -1,0 +1,140 @@
+"""Runs the gate's checks on real processes."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from autotune.host.sandbox import SandboxError
+from autotune.measure.server import Server, load_packaged
+from autotune.measure.timing import Stint
+from autotune.measure.turns import Turns, take_turns
+from autotune.recipe import Recipe
+from autotune.search.gate.accuracy import Verdict, judge_part
+from autotune.search.gate.ledger import Ledger
+from autotune.search.gate.schedule import Schedule
+from autotune.search.gate.walk import Walk, walk
+from autotune.storage import digest
+from autotune.trial import Bench, Scored
+
+
+@dataclass(frozen=True)
+class Entrant:
+    recipe: Recipe
+    variant: str  # hash of its artifact and of the settings that decide its outputs
+    package: Path | None = None  # a registered version, which is served from its own files
+
+    @property
+    def load(self) -> Callable[[], Any] | None:
+        return partial(load_packaged, self.package) if self.package else None
+
+
+@dataclass(frozen=True)
+class Examiner:
+    bench: Bench
+    schedule: Schedule
+    ledger: Ledger
+
+    def entrant(self, recipe: Recipe) -> Entrant:
+        builder = self.bench.builder
+        return Entrant(
+            recipe,
+            digest(builder.bundle.folder.name, builder.hardware.describe(), recipe.numerics()),
+        )
+
+    def choose_finalists(self, results: Sequence[Scored], original: Scored) -> list[Scored]:
+        """From the search rows alone, before the holdout is looked at."""
+        schedule = self.schedule
+        hopefuls = schedule.hopefuls(results, original)
+        chosen = schedule.finalists(hopefuls, original, schedule.budget.left_s)
+        spare_s = (
+            schedule.budget.left_s - schedule.walk_s(chosen) - schedule.finish_s(chosen, original)
+        )
+        tied = schedule.run_off(hopefuls)
+        while tied and schedule.run_off_s(tied) > spare_s:
+            tied.pop()
+        if len(tied) < 2:
+            return chosen
+        retimed = self._retime(tied)
+        # What lost to the run-off's entrants before must not win by having sat it out.
+        slowest = max(map(schedule.cost, tied))
+        others = [each for each in hopefuls if each not in tied and schedule.cost(each) > slowest]
+        others += [each for each in chosen if each not in tied and each not in others]
+        return schedule.finalists([*retimed, *others], original, schedule.budget.left_s)
+
+    def walk(self, finalists: Sequence[Scored], deadline: float) -> Walk[Entrant]:
+        by_entrant = {self.entrant(each.recipe): each for each in finalists}
+
+        def judge(entrant: Entrant) -> Verdict:
+            needed_s = self.schedule.walk_s([by_entrant[entrant]])
+            # With time for only one of two, it goes to the last and fastest.
+            last = entrant.recipe == finalists[-1].recipe
+            spare_s = (
+                deadline - time.monotonic() - (0 if last else self.schedule.walk_s(finalists[-1:]))
+            )
+            if needed_s > 1.5 * spare_s and not self.ledger.verdict(self._key(entrant)):
+                return Verdict("failed", "the budget left no time to check it")
+            return self.judge(entrant)
+
+        if by_entrant:
+            self.ledger.note_walk([self._key(entrant) for entrant in by_entrant])
+        return walk(by_entrant, judge)
+
+    def judge(self, entrant: Entrant) -> Verdict:
+        if verdict := self.ledger.verdict(self._key(entrant)):
+            return verdict
+        bundle = self.bench.builder.bundle
+        try:
+            with self.bench.serve(entrant.recipe, entrant.load) as server:
+                outputs = server.ask(Server.outputs, bundle.holdout)
+                floor = self.schedule.goal.floor
+                verdict = server.call(
+                    judge_part, bundle.facts.scoring, bundle.holdout, outputs, floor
+                )
+        except SandboxError as error:
+            return Verdict("failed", f"it fails on the holdout: {error}")
+        self.ledger.store(self._key(entrant), verdict)
+        return verdict
+
+    def race(self, entrants: Sequence[Entrant], stint: Stint) -> Mapping[Entrant, Turns]:
+        """Leaves out any that does not load."""
+        with contextlib.ExitStack() as stack:
+            servers = {}
+            for entrant in entrants:
+                with contextlib.suppress(SandboxError):
+                    server = stack.enter_context(self.bench.serve(entrant.recipe, entrant.load))
+                    server.pause()
+                    servers[entrant] = server
+            turns = take_turns(list(servers.values()), stint) if servers else []
+            return dict(zip(servers, turns, strict=True))
+
+    def _retime(self, tied: Sequence[Scored]) -> list[Scored]:
+        """Ordered by a timing in turns, on the scale of the search's own timings."""
+        entrants = {self.entrant(each.recipe): each for each in tied}
+        try:
+            raced = self.race(list(entrants), self.schedule.run_off_stint)
+        except SandboxError:
+            return list(tied)
+        typical = {
+            entrant: geometric_mean(turns.rounds_ms_per_row) for entrant, turns in raced.items()
+        }
+        retimed = []
+        for entrant, ms_per_row in typical.items():
+            scale = geometric_mean(
+                self.schedule.cost(entrants[each]) / typical[each] for each in typical
+            )
+            measurement = entrants[entrant].measurement
+            mean_ms = ms_per_row * scale * measurement.timing.rows_per_call
+            measurement = replace(measurement, timing=replace(measurement.timing, mean_ms=mean_ms))
+            retimed.append(replace(entrants[entrant], measurement=measurement))
+        return retimed
+
+    def _key(self, entrant: Entrant) -> str:
+        facts = self.schedule.facts
+        return digest(
+            entrant.variant, facts.scoring, self.schedule.goal.floor, facts.rows["holdout"]
+        )

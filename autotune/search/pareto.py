@@ -1,0 +1,72 @@
+"""The Pareto front, and the few of its variants that the gate will see."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from autotune.goal import Goal
+from autotune.trial import Scored
+
+Point = TypeVar("Point")
+WORTHWHILE_GAIN = 1.03  # over the next safer finalist; less is not worth a step of the walk
+MAX_FINALISTS = 5
+NEAR_TIE = 1.3  # what noise can do to one short timing
+
+
+def pareto_front(points: Sequence[Point], costs: Callable[[Point], Sequence[float]]) -> list[Point]:
+    """The points that no other beats on one cost without losing on another, cheapest first."""
+    ordered = sorted(points, key=lambda point: tuple(costs(point)))
+    table = np.array([costs(point) for point in ordered])
+    return [
+        point
+        for point, row in zip(ordered, table, strict=True)
+        if not ((table <= row).all(axis=1) & (table < row).any(axis=1)).any()
+    ]
+
+
+def study_front(results: Sequence[Scored], goal: Goal) -> list[Scored]:
+    """Over time, memory and accuracy, among the variants that could pass."""
+    return pareto_front(
+        list(filter(goal.has_hope, results)),
+        lambda each: (
+            goal.cost(each.measurement),
+            each.measurement.timing.ms_per_row,
+            each.measurement.memory_mb,
+            -each.quality.kept,
+        ),
+    )
+
+
+def risk(result: Scored) -> float:
+    return 0.0 if result.quality.exact else result.quality.drift
+
+
+def finalists(
+    results: Sequence[Scored],
+    cost: Callable[[Scored], float],
+    ceiling: float,
+    most: int = MAX_FINALISTS,
+) -> list[Scored]:
+    """Safest first, each cheaper than the one before, and all cheaper than the `ceiling`."""
+    chain = pareto_front(results, lambda each: (risk(each), cost(each)))
+    chain = [each for each in chain if cost(each) < ceiling]
+    while chain:
+        costs = [ceiling, *map(cost, chain)]
+        gains = [before / after for before, after in itertools.pairwise(costs)]
+        if len(chain) <= most and min(gains) >= WORTHWHILE_GAIN:
+            break
+        del chain[gains.index(min(gains))]
+    return chain
+
+
+def near_ties(results: Sequence[Scored], cost: Callable[[Scored], float]) -> list[Scored]:
+    """Those that could be finalists had their timing been luckier, cheapest first."""
+    return [
+        each
+        for each in sorted(results, key=cost)
+        if all(
+            cost(each) <= NEAR_TIE * cost(other) for other in results if risk(other) <= risk(each)
+        )
+    ]

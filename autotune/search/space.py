@@ -1,0 +1,107 @@
+"""Search spaces: the YAML, and the recipes that it allows on this hardware."""
+
+import itertools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import Field, PositiveInt, field_validator
+
+from autotune.backends import BACKENDS
+from autotune.config import Config, Strict, read_yaml, validate
+from autotune.errors import InputError
+from autotune.host.hardware import Hardware
+from autotune.recipe import Precision, Quantization, Recipe
+from autotune.workload.bundle import Facts
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, beside it in a checkout.
+_PRESET_FOLDERS = (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces")
+# Throughput is timed on calls of this many rows, or fewer where rows are large.
+BULK_CALL_ROWS, BULK_CALL_BYTES, USUAL_BATCH = 256, 20_000_000, 32
+MAX_COMBINATIONS = 200_000
+
+Value = TypeVar("Value")
+Choices = Annotated[list[Value], Field(min_length=1, max_length=32)]
+
+
+class Space(Strict):
+    runtime: Choices[str]
+    quantization: Choices[Quantization]
+    pruning: Choices[Annotated[float, Field(ge=0, lt=1)]]
+    precision: Choices[Precision]
+    fusion: Choices[bool]
+    batch_size: Choices[Annotated[int, Field(gt=0, le=65_536)]]
+    threads: Choices[PositiveInt] | Literal["auto"]
+    streams: Choices[PositiveInt] | Literal["auto"]
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _accept_one_value(cls, value: object) -> object:
+        return value if isinstance(value, list) or value == "auto" else [value]
+
+    @field_validator("runtime")
+    @classmethod
+    def _known_runtimes(cls, names: list[str]) -> list[str]:
+        if unknown := set(names) - set(BACKENDS):
+            raise ValueError(f"{', '.join(sorted(unknown))} is not one of {', '.join(BACKENDS)}")
+        return names
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipes: list[Recipe]
+    original: Recipe
+    request_rows: int | None  # None: each recipe is called with its own batch size
+
+
+def load_space(reference: str) -> Space:
+    folder = next(folder for folder in _PRESET_FOLDERS if folder.is_dir())
+    presets = {file.stem: file for file in folder.glob("*.yaml")}
+    if reference not in presets and not Path(reference).is_absolute():
+        raise InputError(
+            f"`space` must be {', '.join(sorted(presets))} or a .yaml file, not {reference}."
+        )
+    path = presets.get(reference, Path(reference))
+    return validate(Space, read_yaml(presets["default"]) | read_yaml(path), str(path))
+
+
+def plan_recipes(space: Space, config: Config, hardware: Hardware, facts: Facts) -> Plan:
+    cores = len(hardware.cores)
+    request_rows, batch_sizes = _batching(space, config, facts)
+    counts = sorted({cores, *(2**power for power in range(cores.bit_length()))})
+    threads = ([cores] if hardware.gpu else counts) if space.threads == "auto" else space.threads
+    streams = counts if space.streams == "auto" else space.streams
+    dimensions = (
+        *(space.runtime, space.quantization, space.pruning, space.precision, space.fusion),
+        *(batch_sizes, [count for count in threads if count <= cores]),
+    )
+    recipes = {}
+    for count, (*values, stream_count) in enumerate(itertools.product(*dimensions, streams)):
+        if count > MAX_COMBINATIONS:
+            raise InputError(f"The space has over {MAX_COMBINATIONS:,} combinations. Narrow it.")
+        recipe = Recipe(*values)  # type: ignore[arg-type]
+        batches = -(-(request_rows or recipe.batch_size) // recipe.batch_size)
+        usable = min(stream_count, recipe.threads, batches)
+        recipe = replace(recipe, streams=usable if batches > 1 else None)
+        if adapted := BACKENDS[recipe.runtime].adapt(recipe, hardware, facts):
+            recipes[adapted] = None
+    if not recipes:
+        raise InputError(f"No recipe of the space {config.space} runs this model on this hardware.")
+    usual = min(batch_sizes, key=lambda size: abs(size - USUAL_BATCH))
+    batch_size = usual if config.objective == "throughput" else max(batch_sizes)
+    return Plan(list(recipes), Recipe(batch_size=batch_size, threads=cores), request_rows)
+
+
+def _batching(space: Space, config: Config, facts: Facts) -> tuple[int | None, list[int]]:
+    """The rows of one timed call, and the batch sizes that it may be split into."""
+    limit = config.limits.batch_size
+    if limit or config.objective != "throughput":
+        rows = limit or 1
+        sizes = sorted({rows, *(size for size in space.batch_size if size <= rows)})
+    else:
+        most = max(USUAL_BATCH, BULK_CALL_BYTES // max(facts.row_bytes, 1), min(space.batch_size))
+        sizes = sorted(size for size in set(space.batch_size) if size <= most)
+        rows = max(min(BULK_CALL_ROWS, most), *sizes)
+    # Under a p99 limit, the batch is what the caller waits for.
+    return (None if config.objective == "throughput" and config.limits.p99_ms else rows), sizes

@@ -1,0 +1,51 @@
+"""Which MLflow store is in use, and its UI."""
+
+import os
+import sys
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+import mlflow
+
+from autotune.errors import InputError, as_input_error
+from autotune.state import State
+
+
+def shared_uri() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def require_existing(state: State) -> None:
+    if not shared_uri() and not state.mlflow_database.exists():
+        raise InputError("No search has run in this folder, and MLFLOW_TRACKING_URI is not set.")
+
+
+def server_address() -> str | None:
+    """Of a tracking server, which has a UI of its own. Without any password."""
+    parts = urlsplit(shared_uri() or "")
+    if parts.scheme not in ("http", "https"):
+        return None
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+def connect(state: State) -> mlflow.MlflowClient:
+    from_user = shared_uri()
+    mlflow.set_tracking_uri(_uri(state))  # artifact downloads read the global one
+    if not from_user:  # MLflow copies it there, where it would pass for the user's
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+    with as_input_error("Could not open the MLflow store"):
+        client = mlflow.MlflowClient()
+        client.search_experiments(max_results=1)
+    return client
+
+
+def become_ui(state: State, port: int) -> NoReturn:
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    options = ["--backend-store-uri", _uri(state), "--host", "127.0.0.1", "--port", str(port)]
+    artifacts = ["--artifacts-destination", str(state.mlflow_artifacts)]
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
+    os.execv(sys.executable, [*command, *options, *artifacts])
+
+
+def _uri(state: State) -> str:
+    return shared_uri() or f"sqlite:///{state.mlflow_database}"

@@ -1,0 +1,45 @@
+"""A hash of everything that decides a model's outputs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotune.storage import digest
+from autotune.workload.models.source import Source
+
+_WHERE_IT_CAME_FROM = {"name_or_path", "pretrained_cfg", "default_cfg"}
+
+
+def model_fingerprint(source: Source) -> str:
+    layers = [
+        (name, type(layer).__qualname__, _attributes(layer))
+        for name, layer in source.module.named_modules()
+    ]
+    code = sorted(digest(file.read_bytes()) for file in source.code_files)
+    text = source.text and (source.text.tokenizer.to_str(), source.text.prompt)
+    return digest(layers, code, text, source.settings)
+
+
+def _attributes(layer: torch.nn.Module) -> dict[str, Any]:
+    """Weights and buffers, and plain settings such as a temperature read from a file."""
+    public = {
+        name: value
+        for name, value in vars(layer).items()
+        if not name.startswith("_") and name not in _WHERE_IT_CAME_FROM
+    }
+    tensors = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
+    return {name: _plain(value) for name, value in (public | dict(tensors)).items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        flat = value.detach().to_dense().reshape(-1).contiguous().view(torch.uint8)
+        return digest(flat.numpy().data, list(value.shape))
+    if isinstance(value, np.ndarray | np.generic):
+        return digest(value.tobytes())
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items() if isinstance(key, str)}
+    return value if isinstance(value, bool | int | float | str) else None

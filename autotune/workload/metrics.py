@@ -1,0 +1,165 @@
+"""How outputs are scored, against labels or against the original's outputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+Task = Literal["classes", "embeddings", "values"]
+Outputs = dict[str, np.ndarray]
+
+# The metrics that compare with the original and so need no labels.
+AGREEMENT: dict[Task, str] = {
+    "classes": "agreement",
+    "embeddings": "cosine",
+    "values": "relative_error",
+}
+METRIC_TASKS: dict[str, Task] = {
+    "accuracy": "classes",
+    "average_precision": "classes",
+    "f1": "classes",
+    "r2": "values",
+    **{metric: task for task, metric in AGREEMENT.items()},
+}
+IMBALANCED_SHARE = 0.9  # of the commonest class, past which accuracy says little
+TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What some rows should give. A token classifier has one entry a token."""
+
+    reference: Outputs  # the original's
+    labels: np.ndarray | None
+    units: np.ndarray  # entries of one unit (duplicates, a group, a sentence) are not independent
+
+
+@dataclass(frozen=True)
+class Scoring:
+    task: Task
+    metric: str
+    output: str  # the one that is scored
+    are_probabilities: bool = False
+    threshold: float | None = None
+    common_class: int = 0  # which average precision leaves out
+
+    @property
+    def metric_name(self) -> str:
+        names = {"relative_error": "closeness to the original"}
+        return names.get(self.metric, self.metric.rpartition(":")[2].replace("_", " "))
+
+    def for_rows(self, truth: Truth) -> "Scoring":
+        return self if truth.labels is not None else replace(self, metric=AGREEMENT[self.task])
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        scores = as_rows(scores)
+        if scores.shape[1] == 1:  # one score for the second of two classes
+            scores = np.hstack([1 - scores if self.are_probabilities else 0 * scores, scores])
+        if self.are_probabilities:
+            return scores
+        exponentials = np.exp(scores - scores.max(axis=1, keepdims=True))
+        return exponentials / exponentials.sum(axis=1, keepdims=True)
+
+    def decisions(self, scores: np.ndarray) -> np.ndarray:
+        """The class of each row; with a threshold and many classes, -1 where none reaches it."""
+        probabilities = self.probabilities(scores)
+        if self.threshold is None:
+            return probabilities.argmax(axis=1)
+        if probabilities.shape[1] == 2:
+            return (probabilities[:, 1] >= self.threshold).astype(np.int64)
+        return np.where(
+            probabilities.max(axis=1) >= self.threshold, probabilities.argmax(axis=1), -1
+        )
+
+    def targets(self, truth: Truth) -> np.ndarray:
+        if truth.labels is not None and self.metric not in AGREEMENT.values():
+            return truth.labels
+        reference = truth.reference[self.output]
+        return self.decisions(reference) if self.task == "classes" else reference
+
+    def scorer(self, scores: np.ndarray, targets: np.ndarray) -> Callable[[np.ndarray], float]:
+        """The score of any subset of the rows, with the row-by-row work done once."""
+        if self.metric in ("accuracy", "agreement"):
+            right = self.decisions(scores) == targets
+            return lambda rows: float(right[rows].mean())
+        if self.metric == "cosine":
+            similarity = cosines(scores, targets)
+            return lambda rows: float(similarity[rows].mean())
+        if self.metric == "relative_error":
+            error, size = row_errors(scores, targets), norms(targets)
+            return lambda rows: float(1 - error[rows].sum() / (size[rows].sum() + TINY))
+        if self.metric not in METRIC_TASKS:
+            from autotune.workload.usercode import load_function
+
+            function = load_function(self.metric)
+            return lambda rows: float(function(scores[rows], targets[rows]))
+
+        from sklearn import metrics
+
+        if self.metric == "r2":
+            return lambda rows: metrics.r2_score(as_rows(targets)[rows], as_rows(scores)[rows])
+        if self.metric == "f1":
+            decided = self.decisions(scores)
+            return lambda rows: metrics.f1_score(
+                targets[rows], decided[rows], labels=np.unique(targets), average="macro"
+            )
+        probabilities = self.probabilities(scores)
+
+        def average_precision(rows: np.ndarray) -> float:
+            precisions = [
+                metrics.average_precision_score(targets[rows] == rare, probabilities[rows, rare])
+                for rare in np.setdiff1d(targets[rows], [self.common_class])
+            ]
+            return float(np.mean(precisions)) if precisions else 1.0
+
+        return average_precision
+
+    def score(self, outputs: Outputs, truth: Truth) -> float:
+        targets = self.targets(truth)
+        return float(self.scorer(outputs[self.output], targets)(np.arange(len(targets))))
+
+
+def as_rows(array: np.ndarray) -> np.ndarray:
+    return np.asarray(array, np.float64).reshape(len(array), -1)
+
+
+def norms(array: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(as_rows(array), axis=1)
+
+
+def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    products = (as_rows(first) * as_rows(second)).sum(axis=1)
+    return (products + TINY) / (norms(first) * norms(second) + TINY)
+
+
+def spread(reference: np.ndarray) -> float:
+    """How far the original's rows lie from their mean: the scale of any error."""
+    rows = as_rows(reference)
+    return float(np.sqrt(rows.var(axis=0).sum()) or norms(rows).mean() or 1.0)
+
+
+def row_errors(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    return norms(as_rows(scores) - as_rows(reference))
+
+
+def drift(outputs: Outputs, reference: Outputs) -> float:
+    """The typical error of the worst output. Far less noisy than a count of changed decisions."""
+    return max(
+        float(np.sqrt(np.mean(row_errors(outputs[name], expected) ** 2))) / spread(expected)
+        for name, expected in reference.items()
+    )
+
+
+def equal_within_tolerance(outputs: Outputs, reference: Outputs) -> bool:
+    """Whether each value differs by no more than float32 arithmetic in another order would."""
+    for name, expected in reference.items():
+        expected = as_rows(expected)
+        tolerance = 1e-3 * expected.std(axis=0) + 1e-5 * np.abs(expected) + 1e-7
+        if not (np.abs(as_rows(outputs[name]) - expected) <= tolerance).all():
+            return False
+    return True
+
+
+def all_finite(outputs: Outputs) -> bool:
+    return all(np.isfinite(array).all() for array in outputs.values())

@@ -1,0 +1,37 @@
+"""`file.py:function` models."""
+
+import inspect
+
+import torch
+
+from autotune.errors import InputError
+from autotune.workload import usercode
+from autotune.workload.models.source import Source
+
+
+def load(reference: str) -> Source:
+    module = usercode.call_function(reference)
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"{reference} must return an nn.Module, not {type(module).__name__}.")
+    if hasattr(module, "pretrained_cfg"):
+        from autotune.workload.models.timm_hub import describe
+
+        source = describe(module)
+    else:
+        source = Source(module)
+    if callable(transform := vars(module).get("transform")):
+        source.transform = transform
+    if isinstance(classes := vars(module).get("classes"), list | tuple):
+        source.class_names = [[str(name)] for name in classes]
+    parameters = [
+        parameter
+        for parameter in inspect.signature(module.forward).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
+    source.input_names = [parameter.name for parameter in parameters]
+    source.required_inputs = sum(parameter.default is parameter.empty for parameter in parameters)
+    entry, _ = usercode.split_reference(reference)
+    source.code_root = entry.parent
+    source.code_files, source.imports = usercode.imported_by(entry)
+    source.code_files |= set(usercode.user_modules().values())
+    return source

@@ -1,0 +1,211 @@
+"""Config -> bundle. Runs in a sandbox, since it runs the user's code."""
+
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotune.config import Config
+from autotune.errors import InputError, as_input_error
+from autotune.host.hardware import library_versions
+from autotune.runtime.cpu import usable_cores
+from autotune.runtime.manifest import Settings
+from autotune.runtime.predictor import Predictor
+from autotune.storage import digest, new_folder
+from autotune.workload import eager, usercode
+from autotune.workload.bundle import FORMAT, Bundle, Facts, Part
+from autotune.workload.corpus import Corpus
+from autotune.workload.data.rows import MAX_BYTES, Inputs
+from autotune.workload.fingerprint import model_fingerprint
+from autotune.workload.inspection import inspect_model
+from autotune.workload.labels import UNSCORED, token_classes
+from autotune.workload.metrics import Truth, all_finite
+from autotune.workload.models import load_model
+from autotune.workload.models.source import Source
+from autotune.workload.splits import Split, split_rows
+from autotune.workload.task import check_metric_name, choose_scoring, settle_scoring
+
+# The original is slow, so the rows that it must score are sized to shares of the budget.
+SEARCH_SHARE, HOLDOUT_SHARE = 0.04, 0.3
+SEARCH_ROWS = range(32, 1001)
+HOLDOUT_ROWS = range(32, 50_001)
+PROBE_ROWS = 8
+REFERENCE_CALL_ROWS = 256
+
+
+@dataclass(frozen=True)
+class _Workload:
+    source: Source
+    corpus: Corpus
+    labels: dict[int, Any]
+    split: Split
+
+
+def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
+    check_metric_name(config.metric)
+    source = load_model(config.model)
+    fingerprint = model_fingerprint(source)
+    corpus = Corpus(config, source)
+    corpus.check_files_agree()
+    with tempfile.TemporaryDirectory() as scratch:
+        eager.save_tokenizer(source, Path(scratch))
+        module, interface, sample = inspect_model(source, corpus, Path(scratch))
+    scoring, labels = choose_scoring(config, source, corpus, sample)
+    strata = np.array([_stratum(labels.get(row)) for row in range(len(corpus))])
+    split = split_rows(corpus.keys, corpus.files, corpus.groups, strata, bool(labels))
+    workload = _Workload(source, corpus, labels, split)
+    parts = [_content(workload, rows) for rows in (split.calibration, split.search, split.holdout)]
+    first_row = corpus.take(split.calibration[:1])  # shows a changed image transform
+    preprocessed = [a.tobytes() for a in first_row.values()] if isinstance(first_row, dict) else []
+    source_key = digest(fingerprint, parts, interface, *preprocessed)
+    key = digest(FORMAT, source_key, scoring, _metric_code(config), library_versions(), device)
+    destination = cache / f"workload-{key}"
+    if destination.exists() and _still_fits(Bundle(destination).facts, budget_s):
+        return destination
+
+    with new_folder(destination) as folder:
+        bundle = Bundle(folder)
+        bundle.original.mkdir()
+        interface.save(bundle.original)
+        eager.save_tokenizer(source, bundle.original)
+        eager.save_original(module, source, bundle.original)
+        row_bytes = sum(map(len, preprocessed))
+        settings = Settings(device=device, threads=usable_cores(), max_batch_size=16)
+        with as_input_error("The model does not load again from its pickle"):
+            original = Predictor(bundle.original, settings)
+        bundle.calibration.save_inputs(corpus.take(split.calibration))
+        affordable = budget_s / _seconds_a_row(original, bundle.calibration)
+        if affordable * HOLDOUT_SHARE < min(HOLDOUT_ROWS.start, len(split.holdout)):
+            raise InputError(
+                f"The budget is too short to measure the original, which takes "
+                f"{budget_s / affordable:.1f} s a row."
+            )
+        storable = MAX_BYTES / max(row_bytes, 1)
+        search = split.search[: _clamp(min(affordable * SEARCH_SHARE, storable), SEARCH_ROWS)]
+        holdout = split.holdout[: _clamp(min(affordable * HOLDOUT_SHARE, storable), HOLDOUT_ROWS)]
+        search_truth = _write_rows(bundle.search, search, workload, original)
+        truth = _write_rows(bundle.holdout, holdout, workload, original)
+        _write_probes(bundle.probes, holdout[:PROBE_ROWS], workload, original)
+        scoring = settle_scoring(scoring, truth)
+        started = time.perf_counter()
+        original_score = scoring.score(truth.reference, truth)
+        scoring_s = time.perf_counter() - started
+        weights = sum(weight.numel() for weight in module.parameters())
+        bundle.save_facts(
+            Facts(
+                source=source_key,
+                holdout_key=parts[-1],
+                scoring=scoring,
+                labelled=truth.labels is not None,
+                search_labelled=search_truth.labels is not None,
+                rows={"search": len(search), "holdout": len(holdout), "probes": len(bundle.probes)},
+                holdout_available=min(len(split.holdout), _clamp(storable, HOLDOUT_ROWS)),
+                budget_s=budget_s,
+                row_bytes=row_bytes,
+                linear_share=_linear_share(module),
+                weights_mb=weights * 4 / 1e6,
+                original_score=original_score,
+                scoring_s=scoring_s,
+            )
+        )
+    return destination
+
+
+def _stratum(label: Any) -> float:
+    return (
+        float(np.ravel(label)[0])
+        if isinstance(label, np.number | np.ndarray) and np.size(label)
+        else 0.0
+    )
+
+
+def _content(workload: _Workload, rows: np.ndarray) -> str:
+    """A hash of these rows, their labels and which of them belong together."""
+    texts = workload.corpus.take(rows) if workload.source.text else None  # keys ignore case
+    keys = [workload.corpus.keys[row] for row in rows]
+    labels = [np.asarray(workload.labels.get(row)).tolist() for row in rows]
+    spelled = sorted(texts) if texts else None
+    return digest(keys, labels, spelled, len(np.unique(workload.split.units[rows])))
+
+
+def _metric_code(config: Config) -> list[str]:
+    if ".py:" not in config.metric:
+        return []
+    files, _ = usercode.imported_by(usercode.split_reference(config.metric)[0])
+    return sorted(digest(file.read_bytes()) for file in files)
+
+
+def _still_fits(facts: Facts, budget_s: float) -> bool:
+    complete = facts.rows["holdout"] == facts.holdout_available
+    return budget_s == facts.budget_s or (budget_s > facts.budget_s and complete)
+
+
+def _clamp(rows: float, limits: range) -> int:
+    return int(min(max(rows, limits[0]), limits[-1]))
+
+
+def _seconds_a_row(original: Predictor, part: Part) -> float:
+    """In CPU time, which neither a pause nor a busy neighbour inflates."""
+    with as_input_error("The model fails on its data"):
+        original.predict(part.inputs(range(1)))
+        started = time.process_time()
+        original.predict(part.inputs(range(8)))
+    return max(time.process_time() - started, 1e-6) / 8 / torch.get_num_threads()
+
+
+def _linear_share(module: torch.nn.Module) -> float:
+    """Embedding tables are left out: they cost no arithmetic."""
+    sizes = {
+        layer: sum(weight.numel() for weight in layer.parameters(recurse=False))
+        for layer in module.modules()
+        if not isinstance(layer, torch.nn.Embedding)
+    }
+    linear = sum(size for layer, size in sizes.items() if isinstance(layer, torch.nn.Linear))
+    return linear / max(sum(sizes.values()), 1)
+
+
+def _write_rows(part: Part, rows: np.ndarray, workload: _Workload, original: Predictor) -> Truth:
+    labelled = all(row in workload.labels for row in rows)
+    labels = [workload.labels[row] for row in rows] if labelled else None
+    inputs = workload.corpus.take(rows)
+    return _write(part, inputs, labels, workload.split.units[rows], workload.source, original)
+
+
+def _write_probes(part: Part, rows: np.ndarray, workload: _Workload, original: Predictor) -> None:
+    inputs = workload.corpus.take(rows)
+    if isinstance(inputs, list):
+        joined = " ".join(inputs)
+        inputs += [
+            "",
+            joined[:3],
+            joined[:600],
+            (joined + " more") * (1 + 4000 // (len(joined) + 5)),
+        ]
+    count = len(inputs) if isinstance(inputs, list) else len(rows)
+    _write(part, inputs, None, np.arange(count), workload.source, original)
+
+
+def _write(
+    part: Part, inputs: Inputs, labels: Any, units: np.ndarray, source: Source, original: Predictor
+) -> Truth:
+    part.save_inputs(inputs)
+    if source.per_token and source.text and isinstance(inputs, list):
+        encodings = source.text.tokenizer.encode_batch(inputs)
+        classes = np.full((len(inputs), max(map(len, encodings))), UNSCORED)
+        for row, encoding in enumerate(encodings):
+            found = token_classes(inputs[row], encoding, labels[row]) if labels else 0
+            classes[row, : len(encoding)] = found
+        scored = classes != UNSCORED
+        part.save_scored_tokens(scored)
+        labels, units = labels and classes[scored], np.repeat(units, scored.sum(axis=1))
+    with as_input_error("The model fails on its data"):
+        reference = part.collect(original.predict, REFERENCE_CALL_ROWS)
+    if not all_finite(reference):
+        raise InputError("The model fails on its data: some rows give NaN or infinity.")
+    truth = Truth(reference, None if labels is None else np.asarray(labels), units)
+    part.save_truth(truth)
+    return truth

@@ -1,0 +1,1 @@
+"""Races the champion against its peers. See docs/benchmarks.md."""

@@ -1,0 +1,3 @@
+from benchmarks.race import main
+
+main()

@@ -1,0 +1,3 @@
+name: digits
+model: digits.py:model
+data: digits.py:data

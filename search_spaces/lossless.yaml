@@ -1,0 +1,4 @@
+# Only variants that compute what the original does. They pass the gate on any amount of data.
+quantization: [none]
+pruning: [0]
+precision: [fp32]

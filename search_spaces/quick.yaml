@@ -1,0 +1,5 @@
+# The recipes that usually win, for short budgets.
+runtime: [onnxruntime, openvino]
+pruning: [0]
+fusion: [true]
+batch_size: [1, 32, 256]
