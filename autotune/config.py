@@ -34,7 +34,7 @@ class Strict(BaseModel):
 class Limits(Strict):
     p99_ms: PositiveFloat | None = None
     memory_mb: PositiveFloat | None = None
-    batch_size: PositiveInt | None = Field(None, le=65_536)
+    batch_size: PositiveInt | None = Field(default=None, le=65_536)
 
 
 class Resources(Strict):

@@ -4,6 +4,7 @@ import shutil
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from autotune.backends.base import Build
 from autotune.runtime.manifest import TOKEN_AXIS
@@ -46,5 +47,19 @@ def require_traceable(build: Build, module: torch.nn.Module) -> None:
 
 
 def trace(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
-    with torch.no_grad():
+    with torch.no_grad(), _NamedSqueezes():
         return torch.jit.trace(module, inputs, check_trace=False)
+
+
+class _NamedSqueezes(TorchFunctionMode):
+    """A bare `squeeze()` has a rank that depends on the rows, which OpenVINO cannot compile."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function.__name__ != "squeeze" or len(arguments) > 1 or keywords:
+            return function(*arguments, **keywords or {})
+        [tensor] = arguments
+        for axis in reversed([axis for axis, size in enumerate(tensor.shape) if size == 1]):
+            tensor = tensor.squeeze(axis)
+        return tensor

@@ -45,8 +45,8 @@ def export(build: Build) -> None:
     module = modules.load_module(build.source)
     for layer in module.modules():
         # Fused attention exports with NaN guards and shape arithmetic that nothing fuses again.
-        if hasattr(layer, "set_attn_implementation"):
-            layer.set_attn_implementation("eager")
+        if choose_attention := getattr(layer, "set_attn_implementation", None):
+            choose_attention("eager")
     torch.onnx.export(
         modules.export(build, module),
         f=build.target / MODEL_FILE,

@@ -29,7 +29,7 @@ app = typer.Typer(
 
 
 def _option(text: str) -> typer.models.OptionInfo:
-    return typer.Option(help=text, show_default=False)  # type: ignore[no-any-return]
+    return typer.Option(help=text, show_default=False)
 
 
 def _print_version(asked: bool) -> None:

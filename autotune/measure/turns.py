@@ -46,7 +46,7 @@ def take_turns(servers: Sequence[Sandbox], each: Stint) -> list[Turns]:
         for server in servers:
             run(server, Stint(each.seconds * WARM_UP_SHARE), 0)
         for number in range(ROUNDS):
-            for index in np.roll(np.arange(len(servers)), number):
+            for index in np.roll(np.arange(len(servers)), number).tolist():
                 rounds[index].append(run(servers[index], turn, number * GOLDEN_STEP % 1))
     results = []
     for server, turns in zip(servers, rounds, strict=True):

@@ -48,9 +48,9 @@ class Promoter:
             if self.config.promote == "candidate":
                 champion, candidate = None, winner or candidate or champion
             self._retire_stale_candidate()
-            named = candidate and self._publish(candidate, "candidate")
+            named = self._publish(candidate, "candidate") if candidate else None
             # Serving systems follow this alias, so it moves last.
-            crowned = champion and self._publish(champion, "champion")
+            crowned = self._publish(champion, "champion") if champion else None
         promoted = champion is not None and champion is winner
         replaced = before if crowned and crowned != before else None
         awaits_sign_off = self.config.promote == "candidate" and named is not None

@@ -76,11 +76,11 @@ def plan_recipes(space: Space, config: Config, hardware: Hardware, facts: Facts)
         *(space.runtime, space.quantization, space.pruning, space.precision, space.fusion),
         *(batch_sizes, [count for count in threads if count <= cores]),
     )
-    recipes = {}
+    recipes: dict[Recipe, None] = {}
     for count, (*values, stream_count) in enumerate(itertools.product(*dimensions, streams)):
         if count > MAX_COMBINATIONS:
             raise InputError(f"The space has over {MAX_COMBINATIONS:,} combinations. Narrow it.")
-        recipe = Recipe(*values)  # type: ignore[arg-type]
+        recipe = Recipe(*values)
         batches = -(-(request_rows or recipe.batch_size) // recipe.batch_size)
         usable = min(stream_count, recipe.threads, batches)
         recipe = replace(recipe, streams=usable if batches > 1 else None)

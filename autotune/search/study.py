@@ -8,6 +8,7 @@ from pathlib import Path
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 from pydantic import TypeAdapter
 
@@ -16,7 +17,11 @@ from autotune.recipe import Recipe
 from autotune.trial import Result
 
 FORMAT = 1
-OBJECTIVES = {"ms_per_row": "minimize", "memory_mb": "minimize", "accuracy_kept": "maximize"}
+OBJECTIVES = {
+    "ms_per_row": StudyDirection.MINIMIZE,
+    "memory_mb": StudyDirection.MINIMIZE,
+    "accuracy_kept": StudyDirection.MAXIMIZE,
+}
 _WORST = [1e9, 1e9, 0.0]
 _RESULT = TypeAdapter(Result)
 

@@ -46,8 +46,9 @@ class Part:
 
     def save_truth(self, truth: Truth) -> None:
         arrays: dict[str, Any] = {f"reference/{name}": a for name, a in truth.reference.items()}
-        labels = {} if truth.labels is None else {"labels": truth.labels}
-        np.savez(self.folder / "truth.npz", units=truth.units, **arrays | labels)
+        if truth.labels is not None:
+            arrays["labels"] = truth.labels
+        np.savez(self.folder / "truth.npz", units=truth.units, **arrays)
 
     def truth(self) -> Truth:
         with np.load(self.folder / "truth.npz") as arrays:

@@ -62,7 +62,9 @@ def _match(spellings: list[str], names: list[list[str]], classes: int) -> list[i
             f"Its classes are {listing([each[0] for each in names])}."
         )
     # A model without class names: sorted order, as ImageFolder and LabelEncoder assign it.
-    order = list(dict.fromkeys(canonical(each) for each in sorted(spellings)))
+    order = [canonical(each) for each in sorted(spellings)]
+    if len(set(order)) < len(order):  # the case varies within a class, so it tells no order
+        order = sorted(set(order))
     if len(order) != classes:
         raise InputError(
             f"The labels do not fit the model: it has {classes} unnamed classes, and the data "

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -58,9 +59,9 @@ def read_delimited(path: Path, known_names: Collection[str]) -> pd.DataFrame:
 
 def _separator(sample: str, known: set[str]) -> str | None:
     """The one that cuts the rows into equally many cells; None for a single column."""
-    best, best_evidence = None, (False, 0.0, 0)
+    best, best_evidence = None, (False, 0.0, 0, 0)
     for separator in SEPARATORS:
-        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
         reader = csv.reader(io.StringIO(sample), delimiter=separator, quoting=quoting)
         rows = list(itertools.islice((row for row in reader if "".join(row).strip()), SAMPLE_ROWS))
         top = rows[: MAX_TITLE_ROWS + 1]
@@ -72,7 +73,7 @@ def _separator(sample: str, known: set[str]) -> str | None:
         if width == 1 or start is None:
             continue
         share = sum(len(row) == width for row in rows[start:]) / len(rows[start:])
-        evidence = (named is not None, share, width)
+        evidence = (named is not None, share, -start, width)
         if (named or start == 0 or share > 0.9) and evidence > best_evidence:
             best, best_evidence = separator, evidence
     return best

@@ -91,7 +91,7 @@ def read_table(path: Path, wanted: Wanted) -> Rows:
 
 def _without_nameless_columns(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     """Drops the row numbers that pandas leaves and the empty columns that spreadsheets do."""
-    keep = []
+    keep: list[int] = []
     for position, name in enumerate(table.columns):
         nameless = _ROW_NUMBER_HEADER.fullmatch(canonical(name))
         if nameless and not name and position > 0 and not _blank(table.iloc[:, position]).all():

@@ -9,10 +9,10 @@ from autotune.workload import usercode
 from autotune.workload.models.source import Source
 
 
-def load(reference: str) -> Source:
-    module = usercode.call_function(reference)
+def load(name: str) -> Source:
+    module = usercode.call_function(name)
     if not isinstance(module, torch.nn.Module):
-        raise InputError(f"{reference} must return an nn.Module, not {type(module).__name__}.")
+        raise InputError(f"{name} must return an nn.Module, not {type(module).__name__}.")
     if hasattr(module, "pretrained_cfg"):
         from autotune.workload.models.timm_hub import describe
 
@@ -30,7 +30,7 @@ def load(reference: str) -> Source:
     ]
     source.input_names = [parameter.name for parameter in parameters]
     source.required_inputs = sum(parameter.default is parameter.empty for parameter in parameters)
-    entry, _ = usercode.split_reference(reference)
+    entry, _ = usercode.split_reference(name)
     source.code_root = entry.parent
     source.code_files, source.imports = usercode.imported_by(entry)
     source.code_files |= set(usercode.user_modules().values())

@@ -1,0 +1,127 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import psutil
+import pytest
+import yaml
+
+from autotune.backends.builder import Builder
+from autotune.config import load_config
+from autotune.host.hardware import detect_hardware
+from autotune.host.sandbox import Confines
+from autotune.trial import Bench
+from autotune.workload.bundle import Bundle
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+for variable in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):  # never a developer's own servers
+    os.environ.pop(variable, None)
+
+ROOT = Path(__file__).parents[1]
+AUTOTUNE = str(Path(sys.executable).with_name("autotune"))
+
+
+class Project:
+    """A user's folder, with a model file, data and a config."""
+
+    def __init__(self, folder, rows=900, **config):
+        from tests.samples.shapes import bars
+
+        self.folder = folder
+        shutil.copy(ROOT / "tests/samples/shapes.py", folder)
+        self.images, self.labels = bars(rows, seed=0)
+        np.savez(folder / "data.npz", image=self.images, label=self.labels)
+        self.config = {"name": "bars", "model": "shapes.py:model", "data": "data.npz"}
+        self.configure(target="cpu", **config)
+        self.environment = {}
+
+    def configure(self, **config):
+        if isinstance(config.get("space"), dict):
+            (self.folder / "space.yaml").write_text(yaml.safe_dump(config["space"]))
+            config["space"] = "space.yaml"
+        self.config |= config
+        (self.folder / "autotune.yaml").write_text(yaml.safe_dump(self.config))
+
+    def start(self, *arguments, prefix=()):
+        return subprocess.Popen(
+            [*prefix, AUTOTUNE, *arguments],
+            cwd=self.folder,
+            env=os.environ | self.environment | {"TEST_PROJECT": str(self.folder)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def run(self, *arguments, prefix=()):
+        process = self.start(*arguments, prefix=prefix)
+        output, errors = process.communicate(timeout=400)
+        return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
+
+    def search(self, budget="5m", prefix=()):
+        finished = self.run("search", "--budget", budget, "--json", prefix=prefix)
+        assert finished.returncode == 0, finished.stderr
+        self.said = finished.stderr
+        return json.loads(finished.stdout)
+
+    def processes(self):
+        """Everything that a command here started, however deep."""
+        return [
+            process
+            for process in psutil.process_iter(["environ", "status"])
+            if (process.info["environ"] or {}).get("TEST_PROJECT") == str(self.folder)
+            and process.info["status"] != psutil.STATUS_ZOMBIE
+        ]
+
+    def left_behind(self):
+        return psutil.wait_procs(self.processes(), timeout=10)[1] and self.processes()
+
+    @property
+    def mlflow(self):
+        from mlflow import MlflowClient
+
+        uri = f"sqlite:///{self.folder}/.autotune/mlflow.db"
+        uri = self.environment.get("MLFLOW_TRACKING_URI", uri)
+        return MlflowClient(uri, uri)
+
+    def aliases(self):
+        aliases = self.mlflow.get_registered_model(self.config["name"]).aliases
+        return {alias: int(version) for alias, version in aliases.items()}
+
+    def runs(self):
+        """The searches and the trials."""
+        experiment = self.mlflow.get_experiment_by_name(self.config["name"])
+        runs = self.mlflow.search_runs([experiment.experiment_id])
+        trials = [run for run in runs if "mlflow.parentRunId" in run.data.tags]
+        return [run for run in runs if run not in trials], trials
+
+    def prepare(self, budget_s=600, device="cpu"):
+        """In this process, which saves starting torch again."""
+        from autotune.workload.prepare import prepare
+
+        config = load_config(self.folder / "autotune.yaml", {})
+        modules, path = set(sys.modules), list(sys.path)
+        try:
+            return Bundle(prepare(config, self.folder / "cache", budget_s, device))
+        finally:
+            sys.path[:] = path
+            for name in set(sys.modules) - modules:
+                if str(vars(sys.modules[name]).get("__file__")).startswith(str(self.folder)):
+                    del sys.modules[name]
+
+
+def bench_for(bundle, target="cpu"):
+    hardware = detect_hardware(target)
+    confines = Confines(hardware.cores, gpu=hardware.gpu and hardware.gpu.uuid, timeout_s=300)
+    return Bench(Builder(bundle, hardware), confines, request_rows=1)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

@@ -1,0 +1,169 @@
+"""The contract that every backend keeps."""
+
+import ast
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from autotune import runtime
+from autotune.backends import BACKENDS
+from autotune.recipe import Recipe
+from autotune.runtime import predictor
+from autotune.runtime.predictor import Predictor
+from autotune.search.gate import packaging, speed
+from autotune.storage import folder_mb
+from autotune.trial import run_trial
+from autotune.workload.metrics import drift
+from tests import hub
+from tests.conftest import Project, bench_for
+from tests.figures import goal
+
+TECHNIQUES = {
+    "plain": {"fusion": False},
+    "fused": {},
+    "bf16": {"precision": "bf16"},
+    "fp16": {"precision": "fp16", "fusion": False},
+    "dynamic": {"quantization": "dynamic"},
+    "static": {"quantization": "static"},
+    "pruned": {"pruning": 0.25},
+}
+
+
+@pytest.fixture(scope="module")
+def arrays(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("arrays"), model="shapes.py:two_way")
+    inputs = {"site": np.arange(900) % 4, "unused": np.ones(900), "image": project.images}
+    np.savez(project.folder / "data.npz", **inputs)
+    return bench_for(project.prepare())
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("text"), model="hf:bert", data="data.csv")
+    hub.save_bert(project.folder / "bert", "BertForTokenClassification", list("ABCDE"))
+    pd.DataFrame({"text": hub.sentences(400)}).to_csv(project.folder / "data.csv", index=False)
+    return bench_for(project.prepare())
+
+
+def load(bench, recipe):
+    bench.builder.build(recipe)
+    return Predictor(bench.builder.artifact(recipe), bench.settings(recipe))
+
+
+@pytest.mark.parametrize(
+    ("workload", "name", "technique"),
+    [
+        (workload, name, each)
+        for workload in ("arrays", "text")
+        for name in BACKENDS
+        for each in TECHNIQUES
+    ],
+)
+def test_a_recipe_is_declined_or_serves_the_originals_outputs(request, workload, name, technique):
+    bench = request.getfixturevalue(workload)
+    bundle = bench.builder.bundle
+    asked = replace(
+        Recipe(name, fusion=True, batch_size=4, threads=2, streams=2), **TECHNIQUES[technique]
+    )
+    recipe = BACKENDS[name].adapt(asked, bench.builder.hardware, bundle.facts)
+    if recipe is None:
+        assert technique not in ("plain", "fused", "pruned")
+        return
+    model = load(replace(bench, tuned_batches=True), recipe)
+    for part, rows in ((bundle.holdout, 37), (bundle.probes, 1), (bundle.probes, 100)):
+        outputs, reference = part.collect(model.predict, rows), part.truth().reference
+        assert [(n, a.shape, a.dtype) for n, a in outputs.items()] == [
+            (n, a.shape, a.dtype) for n, a in reference.items()
+        ]
+        # A lossy technique must show: a setting that changes nothing is a lie.
+        low, high = (0, 1e-4) if technique in ("plain", "fused") else (1e-5, 0.5)
+        assert low <= drift(outputs, reference) < high
+    nothing = model.predict(bundle.probes.inputs([]))
+    assert all(len(each) == 0 for each in (nothing.values() if workload == "arrays" else [nothing]))
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_pruning_and_int8_shrink_the_artifact(arrays, name):
+    def size(**settings):
+        arrays.builder.build(recipe := Recipe(name, **settings))
+        return folder_mb(arrays.builder.artifact(recipe))
+
+    assert max(size(pruning=0.25), size(quantization="dynamic")) < 0.85 * size()
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_the_callers_arrays_are_left_alone_and_results_are_its_own(arrays, name):
+    model = load(arrays, Recipe(name))
+    rows = arrays.builder.bundle.probes.inputs([0])
+    before = rows["image"].copy()
+    first = model.predict(rows)
+    kept = first["logits"].copy()
+    model.predict(arrays.builder.bundle.probes.inputs([1]))
+    assert list(first) == ["extra.0", "logits"]
+    assert np.array_equal(rows["image"], before)
+    assert np.array_equal(first["logits"], kept)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_a_branch_that_no_row_takes_is_not_traced_away(project, name):
+    project.configure(model="shapes.py:branching")
+    with pytest.raises(Exception, match="data-dependent"):
+        bench_for(project.prepare()).builder.build(Recipe(name, fusion=True))
+
+
+def test_int8_refuses_a_cpu_on_which_it_could_saturate(arrays, monkeypatch):
+    monkeypatch.setattr(predictor, "int8_can_saturate", lambda: True)
+    settings = replace(arrays.settings(Recipe()), needs_vnni=True)
+    with pytest.raises(RuntimeError, match="VNNI"):
+        Predictor(arrays.builder.bundle.original, settings)
+
+
+def test_the_runtime_imports_nothing_else_of_autotune():
+    for file in Path(runtime.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert "autotune" not in ast.unparse(node)
+                assert getattr(node, "level", 0) <= 1
+
+
+def test_a_trial_on_its_own(text):
+    result = run_trial(text, Recipe("onnxruntime", fusion=True))
+    assert result.failure is None
+    assert (result.quality.exact, result.quality.kept) == (True, 1)
+    assert 10 < result.measurement.memory_mb < 300  # far less than this process, with its torch
+
+
+def test_a_package_of_other_weights_is_caught(arrays, tmp_path):
+    recipe, other = Recipe("onnxruntime"), Recipe("onnxruntime", pruning=0.25)
+    for each, name in ((recipe, "right"), (other, "wrong")):
+        arrays.builder.build(each)
+        packaging.package(arrays, each, tmp_path / name)
+    limits = {"logits": 1e-3}
+    assert packaging.package_fault(arrays, recipe, tmp_path / "right", limits) is None
+    assert "reproduce" in packaging.package_fault(arrays, recipe, tmp_path / "wrong", limits)
+    assert "departs" in packaging.package_fault(arrays, other, tmp_path / "wrong", limits)
+
+
+def test_the_original_timed_against_itself_is_no_speed_up(arrays):
+    from autotune.measure.timing import Stint
+    from autotune.measure.turns import take_turns
+
+    with arrays.serve(Recipe()) as one, arrays.serve(Recipe()) as other:
+        first, second = take_turns([one, other], Stint(0.6))
+    assert speed.refusal(first, second, goal()) and speed.refusal(second, first, goal())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("fusion", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_trials_on_a_gpu(project, precision, fusion):
+    bench = bench_for(project.prepare(), target="cuda")
+    result = run_trial(bench, Recipe(precision=precision, fusion=fusion))
+    assert result.failure is None
+    assert result.quality.drift < 0.05
+    assert result.measurement.gpu_memory_mb > 0

@@ -1,0 +1,117 @@
+from dataclasses import replace
+
+import optuna
+import pytest
+
+from autotune.agent.planner import Planner
+from autotune.backends.builder import Builder
+from autotune.config import Config
+from autotune.errors import InputError
+from autotune.host.hardware import Gpu, Hardware
+from autotune.recipe import Recipe
+from autotune.search.space import load_space, plan_recipes
+from autotune.search.study import Study
+from autotune.trial import Failure, Result, scored
+from tests.conftest import Project
+from tests.figures import goal, result
+
+HARDWARE = Hardware("test", ["avx512_bf16", "avx512_vnni"], [0, 1], 8000)
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("planning"), rows=90).prepare()
+
+
+def plan(bundle, hardware=HARDWARE, space="default", **settings):
+    config = Config(model="m", data="d", name="n", **settings)
+    return plan_recipes(load_space(space), config, hardware, bundle.facts)
+
+
+def values(recipes, name):
+    return {getattr(recipe, name) for recipe in recipes}
+
+
+def test_the_default_space_varies_every_dimension(bundle):
+    recipes = plan(bundle, objective="throughput").recipes
+    assert all(len(values(recipes, name) - {None}) > 1 for name in Recipe.__annotations__)
+    assert values(recipes, "precision") == {"fp32", "bf16", "fp16"}
+
+
+def test_what_cannot_run_or_would_be_ignored_is_absent(bundle):
+    recipes = plan(bundle, replace(HARDWARE, flags=[], cores=[0])).recipes
+    openvino = [recipe for recipe in recipes if recipe.runtime == "openvino"]
+    assert (values(openvino, "precision"), values(openvino, "fusion")) == ({"fp32"}, {None})
+    assert [values(recipes, name) for name in ("threads", "batch_size", "streams")] == [
+        {1},
+        {1},
+        {None},
+    ]
+    on_gpu = plan(bundle, replace(HARDWARE, gpu=Gpu("test", "GPU-0", bf16=False))).recipes
+    assert {(each.runtime, each.precision) for each in on_gpu} == {
+        ("torch", "fp32"),
+        ("torch", "fp16"),
+    }
+
+
+def test_limits_decide_the_size_of_a_call(bundle):
+    limited = plan(bundle, limits={"batch_size": 10})
+    assert (limited.request_rows, values(limited.recipes, "batch_size")) == (10, {1, 8, 10})
+    assert plan(bundle, objective="throughput").request_rows == 256
+    assert plan(bundle, objective="throughput", limits={"p99_ms": 5}).request_rows is None
+
+
+@pytest.mark.parametrize("preset", ["quick", "lossless"])
+def test_presets_narrow_the_default(bundle, preset):
+    assert set(plan(bundle, space=preset).recipes) < set(plan(bundle).recipes)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prunning: [0]", "did you mean `pruning`"),
+        ("pruning: [1]", "less than 1"),
+        ("runtime: [tvm]", "tvm is not one of"),
+        ("runtime: torch\nquantization: static", "No recipe"),
+    ],
+)
+def test_bad_spaces(bundle, tmp_path, text, message):
+    (tmp_path / "space.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        plan(bundle, space=str(tmp_path / "space.yaml"))
+
+
+def exhaust(bundle, database, outcome):
+    """Every recipe that is proposed, in order, when trials end as `outcome` says."""
+    planned = plan(bundle, space="default", limits={"batch_size": 1})
+    recipes = [each for each in planned.recipes if each.threads == 2 and each.pruning != 0.1]
+    study = Study(database, "study", recipes, goal())
+    planner = Planner(recipes, planned.original, goal(), Builder(bundle, HARDWARE), study.sample)
+    results = []
+    while proposal := planner.propose(results, scored(results)[-1:], running=[]):
+        results.append(outcome(proposal.recipe))
+        study.record(results[-1], proposal.reason)
+    assert [entry.result for entry in Study(database, "study", recipes, goal()).entries] == results
+    return [each.recipe for each in results], recipes
+
+
+def test_everything_is_tried_once_and_the_usual_winners_first(bundle, tmp_path):
+    tried, recipes = exhaust(bundle, tmp_path / "a.db", result)
+    assert sorted(map(str, tried)) == sorted(map(str, recipes))
+    assert tried[0] == Recipe(threads=2)
+    assert [recipe.quantization for recipe in tried[1:3]] == ["static", "dynamic"]
+    study = optuna.load_study(study_name="study", storage=f"sqlite:///{tmp_path}/a.db")
+    assert (len(study.directions), len(study.trials)) == (3, len(tried))
+    assert study.best_trials
+
+
+def test_a_failed_build_and_ruinous_pruning_rule_out_their_families(bundle, tmp_path):
+    def outcome(recipe):
+        if recipe.runtime == "onnxruntime" and not recipe.pruning:
+            export = Builder(bundle, HARDWARE).folders(recipe)[0].name
+            return Result(recipe, failure=Failure("crash", "boom", step=export))
+        return result(recipe, kept=0.5 if recipe.pruning else 1.0)
+
+    tried, _ = exhaust(bundle, tmp_path / "a.db", outcome)
+    assert sum(recipe.runtime == "onnxruntime" and not recipe.pruning for recipe in tried) == 1
+    assert sum(recipe.pruning > 0 for recipe in tried) <= 2
