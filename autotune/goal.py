@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from autotune.config import Limits, Objective
 from autotune.measure.server import Measurement
+from autotune.recipe import Recipe
 from autotune.trial import Quality, Scored
 from autotune.workload.bundle import Facts
 
 # Agreement counts every changed answer as a loss, though labels show many to be harmless.
 AGREEMENT_LENIENCE = 10
+MAX_REGRET = 3  # of a cut model, in multiples of the allowed loss
 UNLUCKY_ROWS = 3  # that a small sample of search rows may cost a good variant
 
 
@@ -30,13 +32,19 @@ class Goal:
         limits = {name: getattr(self.limits, name) for name in found}
         return {name: found[name] - limit for name, limit in limits.items() if limit is not None}
 
-    def shortfall(self, quality: Quality) -> float:
-        return 0.0 if quality.exact else self.search_floor - quality.kept
+    @property
+    def allowed_loss(self) -> float:
+        return 1 - self.floor
+
+    def shortfall(self, recipe: Recipe, quality: Quality) -> float:
+        if quality.exact:
+            return 0.0
+        regret = quality.regret() if recipe.is_cut else 0.0
+        return max(self.search_floor - quality.kept, regret - MAX_REGRET * self.allowed_loss)
 
     def has_hope(self, result: Scored) -> bool:
-        return (
-            max([self.shortfall(result.quality), *self.excesses(result.measurement).values()]) <= 0
-        )
+        excesses = self.excesses(result.measurement).values()
+        return max([self.shortfall(result.recipe, result.quality), *excesses]) <= 0
 
 
 def search_floor(floor: float, facts: Facts) -> float:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 Quantization = Literal["none", "dynamic", "static"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Round = tuple[float, int]  # the ratio pruned to, and the seconds of recovery that followed
 
 
 @dataclass(frozen=True)
@@ -13,39 +14,80 @@ class Recipe:
 
     runtime: str = "torch"
     quantization: Quantization = "none"
-    pruning: float = 0.0
+    pruning: float = 0.0  # the share of the prunable layers' time that is cut
     precision: Precision = "fp32"
     fusion: bool | None = False  # None where the runtime leaves no choice
     batch_size: int = 1
     threads: int = 1
     streams: int | None = None  # batches in flight at once; None where the runtime has one
+    downsampling: float = 0.0  # the share of an image's pixels that is cut
+    recovery: tuple[Round, ...] = ()
+    escalation: float = 0.0  # the share of the search rows that a cascade passes on
+    fallback: "Recipe | None" = None  # to which it passes them; of the same runtime
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Recipe":
+        recipe = cls(**fields)
+        fallback = cls.from_json(fields["fallback"]) if recipe.fallback else None
+        rounds = tuple((ratio, seconds) for ratio, seconds in recipe.recovery)
+        return replace(recipe, recovery=rounds, fallback=fallback)
 
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        found = asdict(self) | {
+            "recovery": self.recovery or None,
+            "fallback": self.fallback and self.fallback.arithmetic,
+        }
+        return {name: value for name, value in found.items() if value is not None}
 
     @property
     def depends_on_batch(self) -> bool:
         """Dynamic int8 takes its scales from the whole batch."""
-        return self.quantization == "dynamic"
+        return any(each and each.quantization == "dynamic" for each in (self, self.fallback))
+
+    @property
+    def is_cut(self) -> bool:
+        return bool(self.pruning or self.downsampling)
+
+    @property
+    def recovery_s(self) -> int:
+        return sum(seconds for _, seconds in self.recovery)
 
     def numerics(self) -> "Recipe":
         """This recipe without the settings that change only its speed."""
         batch_size = self.batch_size if self.depends_on_batch else 1
         return replace(self, batch_size=batch_size, threads=1, streams=None)
 
-    def __str__(self) -> str:
-        words = [self.runtime]
-        if self.quantization != "none":
-            words.append(f"int8-{self.quantization}")
+    def first_stage(self) -> "Recipe":
+        return replace(self, escalation=0.0, fallback=None)
+
+    def uncut(self) -> "Recipe":
+        """The whole model, run in the same way."""
+        return replace(self.first_stage(), pruning=0.0, downsampling=0.0, recovery=())
+
+    def with_cuts_of(self, other: "Recipe") -> "Recipe":
+        cuts = {name: getattr(other, name) for name in ("pruning", "downsampling", "recovery")}
+        return replace(self, **cuts)
+
+    @property
+    def arithmetic(self) -> str:
+        words = [] if self.quantization == "none" else [f"int8-{self.quantization}"]
         if self.quantization == "none" or self.precision != "fp32":
             words.append(self.precision)
-        if self.fusion:
-            words.append("fused")
+        return " ".join([*words, *(["fused"] if self.fusion else [])])
+
+    def __str__(self) -> str:
+        words = [self.runtime, self.arithmetic]
+        if self.downsampling:
+            words.append(f"downsampled-{self.downsampling:.0%}")
         if self.pruning:
             words.append(f"pruned-{self.pruning:.0%}")
+        if self.recovery:
+            words.append(f"recovered-{self.recovery_s}s")
         if self.batch_size > 1:
             words.append(f"batch-{self.batch_size}")
         words.append(f"threads-{self.threads}")
         if (self.streams or 1) > 1:
             words.append(f"streams-{self.streams}")
+        if self.fallback:
+            words.append(f"cascade-{self.escalation:.0%} to {self.fallback.arithmetic}")
         return " ".join(words)

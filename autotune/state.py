@@ -23,6 +23,11 @@ class State:
         return self.folder / "cache"
 
     @property
+    def recovered(self) -> Path:
+        """Trained weights cost too much to be cache."""
+        return self.folder / "recovered"
+
+    @property
     def logs(self) -> Path:
         return self.folder / "logs"
 

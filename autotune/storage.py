@@ -48,5 +48,23 @@ def new_folder(destination: Path) -> Iterator[Path]:
         shutil.move(folder, destination)
 
 
-def folder_mb(folder: Path) -> float:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+def link_files(source: Path, target: Path) -> None:
+    """Give `target` the files of `source` that it lacks, without a second copy on disk."""
+    for file in _files(source):
+        if not (link := target / file.relative_to(source)).exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.hardlink_to(file)
+
+
+def folder_digest(folder: Path) -> str:
+    return digest(*(digest(file.read_bytes()) for file in _files(folder)))
+
+
+def folder_mb(folder: Path, split_links: bool = False) -> float:
+    """With `split_links`, a file's size is shared among the folders that hold it."""
+    found = [file.stat() for file in _files(folder)]
+    return sum(each.st_size / (each.st_nlink if split_links else 1) for each in found) / 1e6
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(f for f in folder.rglob("*") if f.is_file() and "__pycache__" not in f.parts)

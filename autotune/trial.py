@@ -19,7 +19,7 @@ from autotune.storage import folder_mb
 from autotune.workload.bundle import Part
 from autotune.workload.metrics import Outputs, Scoring, all_finite, drift, equal_within_tolerance
 
-WARM_UP = Stint(0.5, max_calls=1000)
+WARM_UP_S = 0.5
 STINT = Stint(1.0, CALLS_FOR_P95, max_seconds=2.0)
 STINT_FOR_P99 = Stint(1.0, CALLS_FOR_P99, max_seconds=5.0)
 # A call that takes this many times longer than expected, plus the grace, is taken to hang.
@@ -32,6 +32,12 @@ class Quality:
     kept: float  # the share of the original's score
     drift: float  # see metrics.drift
     exact: bool  # equal to the original within float tolerance
+    # For class scores: the expected loss that is left once the least sure 0%, 1%, 2%... of the
+    # rows get the original's answer.
+    regrets: tuple[float, ...] = ()
+
+    def regret(self, escalation: float = 0.0) -> float:
+        return self.regrets[min(round(100 * escalation), 99)] if self.regrets else 0.0
 
 
 @dataclass(frozen=True)
@@ -88,18 +94,23 @@ class Bench:
 
     def build(self, recipe: Recipe) -> None:
         if self.builder.unbuilt(recipe):
-            with Sandbox(self.confines) as sandbox:
+            timeout_s = self.confines.timeout_s + self.builder.recovery_left_s(recipe)
+            with Sandbox(replace(self.confines, timeout_s=timeout_s)) as sandbox:
                 sandbox.call(self.builder.build, recipe)
 
     @contextmanager
-    def serve(self, recipe: Recipe, load: Callable[[], Any] | None = None) -> Iterator[Sandbox]:
+    def serve(
+        self, recipe: Recipe, load: Callable[[], Any] | None = None, timed: Part | None = None
+    ) -> Iterator[Sandbox]:
         """A fresh process that only serves this variant, pinned to as many cores as it uses."""
         if load is None:
             self.build(recipe)
             load = partial(Predictor, self.builder.artifact(recipe), self.settings(recipe))
         cores = self.confines.cores[: recipe.threads]
         with Sandbox(replace(self.confines, cores=cores, threads=None)) as sandbox:
-            sandbox.host(Server, load, self.builder.bundle.search, self.rows_per_call(recipe))
+            sandbox.host(
+                Server, load, timed or self.builder.bundle.search, self.rows_per_call(recipe)
+            )
             yield sandbox
 
 
@@ -115,6 +126,10 @@ def run_trial(bench: Bench, recipe: Recipe, known: Quality | None = None) -> Res
         with bench.serve(recipe) as server, lock.exclusive(bench.confines.deadline):
             measurement = _measure(bench, server)
             result = replace(result, measurement=measurement)
+            if recipe.numerics() == Recipe() and not known:  # the references are its outputs
+                rows = bench.builder.bundle.search
+                scoring = bench.builder.bundle.facts.scoring
+                known = server.call(_quality, scoring, rows, rows.truth().reference)
             result = replace(result, quality=known or _score(bench, server, measurement))
     except SandboxError as error:
         step = next((folder.name for folder in bench.builder.unbuilt(recipe)), None)
@@ -126,8 +141,8 @@ def run_trial(bench: Bench, recipe: Recipe, known: Quality | None = None) -> Res
 def _measure(bench: Bench, server: Sandbox) -> Measurement:
     stint = STINT_FOR_P99 if bench.needs_p99 else STINT
     call_s = server.ask(Server.time, Stint(0))[0] / 1000
-    expected_s = WARM_UP.seconds + ATTEMPTS * (stint.max_seconds + PATIENCE * call_s)
-    measurement = server.ask(Server.measure, WARM_UP, stint, timeout_s=expected_s + GRACE_S)
+    expected_s = 3 * WARM_UP_S + ATTEMPTS * (stint.max_seconds + PATIENCE * call_s)
+    measurement = server.ask(Server.measure, WARM_UP_S, stint, timeout_s=expected_s + GRACE_S)
     limit_mb = bench.builder.hardware.gpu_memory_mb
     if bench.confines.gpu and limit_mb and measurement.gpu_memory_mb > limit_mb:
         raise SandboxError("memory", f"uses over {limit_mb:.0f} MB of GPU memory")
@@ -146,7 +161,10 @@ def _score(bench: Bench, server: Sandbox, measurement: Measurement) -> Quality:
 
 
 def _quality(scoring: Scoring, rows: Part, outputs: Outputs) -> Quality:
-    truth = rows.truth()
+    truth, regrets = rows.truth(), []
+    if scoring.task == "classes":
+        costs = scoring.regrets(outputs[scoring.output], truth.reference[scoring.output])
+        regrets = [float(costs[len(costs) * at // 100 :].sum() / len(costs)) for at in range(100)]
     scoring = scoring.for_rows(truth)
     score, original = scoring.score(outputs, truth), scoring.score(truth.reference, truth)
     return Quality(
@@ -154,4 +172,5 @@ def _quality(scoring: Scoring, rows: Part, outputs: Outputs) -> Quality:
         kept=score / original if original > 0 else float(score >= original),
         drift=drift(outputs, truth.reference),
         exact=equal_within_tolerance(outputs, truth.reference),
+        regrets=tuple(regrets),
     )

@@ -24,6 +24,8 @@ def _module(workload: Workload, attention: str = "sdpa") -> tuple[Any, Any]:
     import torch
 
     name = workload.model.partition(":")[2]
+    if workload.kind == "vision" and workload.model.startswith("hf:"):
+        return _hub_image_classifier(name, attention)
     if workload.kind == "vision":
         import timm
 
@@ -58,6 +60,24 @@ def _module(workload: Workload, attention: str = "sdpa") -> tuple[Any, Any]:
     tokenizer.backend_tokenizer.enable_truncation(limit)
     tokenizer.backend_tokenizer.no_padding()
     return Positional().eval(), tokenizer.backend_tokenizer
+
+
+def _hub_image_classifier(name: str, attention: str) -> tuple[Any, Any]:
+    import torch
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    class Logits(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = AutoModelForImageClassification.from_pretrained(
+                name, attn_implementation=attention
+            )
+
+        def forward(self, x: Any) -> Any:
+            return self.model(pixel_values=x).logits
+
+    processor = AutoImageProcessor.from_pretrained(name)
+    return Logits().eval(), lambda image: processor(image, return_tensors="pt").pixel_values[0]
 
 
 def preprocess(workload: Workload, rows: list[Any]) -> Any:
@@ -116,15 +136,19 @@ def _build_onnx(workload: Workload, module: Any, example: Any, feeds: Any, folde
     torch.onnx.export(
         module, example, plain, input_names=names, dynamic_axes=axes, opset_version=17, dynamo=False
     )
-    if text:
-        optimize_model(str(plain), "bert", opt_level=0).save_model_to_file(str(fp32))
+    if workload.transformer:
+        optimize_model(str(plain), "bert" if text else "vit", opt_level=0).save_model_to_file(
+            str(fp32)
+        )
     else:
         quantization.quant_pre_process(plain, fp32, skip_symbolic_shape=True)
     options = {"MatMulConstBOnly": True, "DefaultTensorType": onnx.TensorProto.FLOAT}
     quantization.quantize_dynamic(
         fp32,
         folder / "dynamic.onnx",
-        weight_type=quantization.QuantType.QInt8 if text else quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8
+        if workload.transformer
+        else quantization.QuantType.QUInt8,
         extra_options=options,
     )
     rows = (dict(zip(names, feed, strict=True)) for feed in feeds)
@@ -134,12 +158,12 @@ def _build_onnx(workload: Workload, module: Any, example: Any, feeds: Any, folde
             return next(rows, None)
 
     quantization.quantize_static(
-        plain if text else fp32,
+        plain if workload.transformer else fp32,
         folder / "static.onnx",
         Reader(),
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
-        op_types_to_quantize=["MatMul"] if text else None,
+        op_types_to_quantize=["MatMul"] if workload.transformer else None,
         extra_options=options,
     )
 
@@ -154,7 +178,7 @@ def _build_openvino(
     shapes = [openvino.PartialShape([-1, -1] if text else list(each.shape)) for each in example]
     model = openvino.convert_model(module, example_input=example, input=shapes)
     openvino.save_model(model, folder / "default.xml", compress_to_fp16=False)
-    model_type = nncf.ModelType.TRANSFORMER if text else None
+    model_type = nncf.ModelType.TRANSFORMER if workload.transformer else None
     quantized = nncf.quantize(model, nncf.Dataset(feeds), model_type=model_type)
     openvino.save_model(quantized, folder / "int8.xml", compress_to_fp16=False)
 

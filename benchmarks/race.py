@@ -34,6 +34,7 @@ FLOOR = 0.99
 @dataclass(frozen=True)
 class Finish:
     ms_per_row: float
+    memory_mb: float  # over that of a process that serves nothing
     kept: float
     gate: str  # what the gate's accuracy checks say of it on the scored rows
 
@@ -49,6 +50,16 @@ def search(material: Material, budget: str, work: Path) -> dict[str, Any]:
 
 def save_rows(workload: Workload, rows: list[Any], part: Part) -> None:
     part.save_inputs(peers.preprocess(workload, rows))
+
+
+class Nothing:
+    def predict(self, rows: Any) -> Any:
+        return rows
+
+
+def load_here(load: Callable[[], Any]) -> Any:
+    """So that every process imports this file, and all start from the same memory."""
+    return load()
 
 
 def race(workload: Workload, material: Material, work: Path, seconds: float) -> dict[str, Finish]:
@@ -71,9 +82,15 @@ def race(workload: Workload, material: Material, work: Path, seconds: float) -> 
         servers, outputs = {}, {}
         for name, load in loaders.items():
             server = servers[name] = stack.enter_context(Sandbox(confines))
-            server.host(Server, load, withheld, workload.rows_per_call)
-            outputs[name] = server.ask(Server.outputs, scored)
+            server.host(Server, partial(load_here, load), withheld, workload.rows_per_call)
+            saved = folder / f"{name}.npz"
+            if name == CHAMPION or workload.objective == "memory" or not saved.exists():
+                np.savez(saved, **server.ask(Server.outputs, scored))
+            outputs[name] = dict(np.load(saved))
             server.pause()
+        with Sandbox(confines) as empty:
+            empty.host(Server, Nothing, withheld, workload.rows_per_call)
+            empty_mb = empty.ask(Server.report, [1.0]).memory_mb
         turns = take_turns(list(servers.values()), Stint(seconds))
     truth = Truth(outputs[peers.EAGER], material.labels, np.arange(len(scored)))
     scoring = Scoring("classes", "accuracy", ONLY_OUTPUT)
@@ -82,7 +99,12 @@ def race(workload: Workload, material: Material, work: Path, seconds: float) -> 
     finishes = {}
     for name, each in zip(servers, turns, strict=True):
         verdict = judge(scoring, outputs[name], truth, FLOOR, len(scored))
-        finishes[name] = Finish(each.measurement.timing.ms_per_row, verdict.kept, verdict.status)
+        finishes[name] = Finish(
+            each.measurement.timing.ms_per_row,
+            each.measurement.memory_mb - empty_mb,
+            verdict.kept,
+            verdict.status,
+        )
     return finishes
 
 
@@ -90,11 +112,12 @@ def report(name: str, outcome: dict[str, Any], finishes: dict[str, Finish]) -> N
     champion = finishes[CHAMPION]
     print(f"\n## {name}: {outcome['trials']} trials in {outcome['elapsed_s']:.0f} s")
     print(f"\nChampion: {outcome['champion']['recipe']}\n")
-    print("| Model | ms a row | Kept | Gate | Champion's speed over it |\n|---|---|---|---|---|")
+    print("| Model | ms a row | MB | Kept | Gate | Champion's speed over it |\n" + "|---" * 6 + "|")
     for model, finish in finishes.items():
         ratio = finish.ms_per_row / champion.ms_per_row
         print(
-            f"| {model} | {finish.ms_per_row:.3g} | {finish.kept:.2%} | {finish.gate} | {ratio:.2f}x |"
+            f"| {model} | {finish.ms_per_row:.3g} | {finish.memory_mb:.0f} | {finish.kept:.2%} "
+            f"| {finish.gate} | {ratio:.2f}x |"
         )
     rivals = sorted(
         (f.ms_per_row, n, f) for n, f in finishes.items() if n != CHAMPION and f.kept >= FLOOR
@@ -103,7 +126,8 @@ def report(name: str, outcome: dict[str, Any], finishes: dict[str, Finish]) -> N
         ["Best peer", *["Next peer"] * len(rivals)], rivals, strict=False
     ):
         print(
-            f"\n{title}: {model}. The champion is {ms / champion.ms_per_row:.2f}x as fast.",
+            f"\n{title}: {model}. The champion is {ms / champion.ms_per_row:.2f}x as fast, "
+            f"in {champion.memory_mb / finish.memory_mb:.2f}x the memory.",
             flush=True,
         )
         if finish.gate == "passed":

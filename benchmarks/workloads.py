@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-WITHHELD_TEXTS, WITHHELD_PHOTOS, CALIBRATION_ROWS = 512, 64, 300
+WITHHELD_TEXTS, WITHHELD_PHOTOS, CALIBRATION_ROWS = 512, 128, 300
+DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,19 @@ class Workload:
     objective: str = "latency"
     rows_per_call: int = 1
 
+    @property
+    def transformer(self) -> bool:
+        return self.model.startswith("hf:")
+
 
 WORKLOADS = {
-    "distilbert": Workload(
-        "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sentiment", "classifier"
-    ),
+    "distilbert": Workload(DISTILBERT, "sentiment", "classifier"),
     "resnet50": Workload("timm:resnet50.a1_in1k", "photos", "vision"),
     "minilm": Workload(
         "hf:sentence-transformers/all-MiniLM-L6-v2", "sentences", "embedder", "throughput", 256
     ),
+    "vit": Workload("hf:google/vit-base-patch16-224", "photos", "vision"),
+    "distilbert-memory": Workload(DISTILBERT, "sentiment", "classifier", "memory"),
     "resnet18": Workload("timm:resnet18.a1_in1k", "photos", "vision"),
 }
 

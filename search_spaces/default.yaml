@@ -2,7 +2,10 @@
 # A space of your own needs only the keys that differ from these.
 runtime: [torch, onnxruntime, openvino]
 quantization: [none, dynamic, static]
-pruning: [0, 0.1, 0.25, 0.5]
+pruning: [0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.67, 0.74, 0.8, 0.85, 0.9]
+downsampling: [0, 0.25, 0.4, 0.5, 0.6, 0.67]
+escalation: [0, 0.02, 0.05, 0.08, 0.11, 0.15, 0.2, 0.25, 0.3, 0.4]
+recovery: true
 precision: [fp32, bf16, fp16]
 fusion: [true, false]
 batch_size: [1, 8, 16, 32, 64, 256]

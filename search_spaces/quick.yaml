@@ -1,5 +1,6 @@
 # The recipes that usually win, for short budgets.
 runtime: [onnxruntime, openvino]
 pruning: [0]
+downsampling: [0]
 fusion: [true]
 batch_size: [1, 32, 256]

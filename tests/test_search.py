@@ -229,7 +229,7 @@ def test_stopped_searches_resume_with_no_trial_lost(project):
     assert (report["promoted"], report["trials"], len(trials)) == (True, 5, 5)
     assert sorted(run.info.status for run in searches) == ["FINISHED", "KILLED", "KILLED"]
     for line in finished:
-        assert re.search(r"\] +\d+ (.*?)  ", line)[1] + "  " not in project.said
+        assert line.partition("%")[2] not in project.said
 
 
 def test_trials_that_hang_crash_or_exhaust_memory_are_recorded_and_the_budget_holds(project):

@@ -1,9 +1,11 @@
-"""The usual winners first, then the leaders' neighbours, then the sampler."""
+"""The usual winners first, then the leaders' neighbours, smaller models, and the sampler."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from autotune.agent.shrinking import Ladders, Move, Shrinker
 from autotune.backends.builder import Builder
 from autotune.goal import Goal
 from autotune.recipe import Recipe
@@ -16,19 +18,18 @@ _LINEAR_OPENING = [
     ("onnxruntime", "dynamic", "fp32"),
     ("onnxruntime", "none", "fp32"),
     ("openvino", "none", "bf16"),
-    ("openvino", "none", "fp32"),
-    ("openvino", "dynamic", "fp32"),
 ]
 _CONVOLUTION_OPENING = [
     ("openvino", "static", "fp32"),
     ("onnxruntime", "static", "fp32"),
     ("onnxruntime", "none", "fp32"),
     ("openvino", "none", "bf16"),
-    ("openvino", "none", "fp32"),
 ]
 _GPU_OPENING = [("torch", "none", "fp16"), ("torch", "none", "bf16"), ("torch", "none", "fp32")]
-_TUNABLE = ("streams", "batch_size", "threads", "precision", "fusion")
+_OUTSIDERS = [("openvino", "none", "fp32"), ("openvino", "dynamic", "fp32")]
+_TUNABLE = ("precision", "streams", "batch_size", "threads", "fusion")
 LEADERS_TUNED = 3
+WITHIN_REACH = 1.6  # of the best; tuning seldom makes up more
 
 
 @dataclass(frozen=True)
@@ -41,55 +42,83 @@ class Planner:
     def __init__(
         self,
         recipes: Sequence[Recipe],
+        ladders: Ladders,
         original: Recipe,
         goal: Goal,
         builder: Builder,
         sample: Callable[[Sequence[Recipe]], Recipe],
     ) -> None:
         self._recipes = recipes
+        self._whole = list(dict.fromkeys(recipe.uncut() for recipe in recipes))
+        self._ladders = ladders
         self._original = original
         self._goal = goal
         self._builder = builder
         self._sample = sample
+        self._sampled: set[Recipe] = set()
         self._steps = cache(lambda recipe: {folder.name for folder in builder.folders(recipe)})
-        self._opening = list(self._opening_recipes())
+        linear = builder.bundle.facts.linear_share > 0.5
+        on_cpu = _LINEAR_OPENING if linear else _CONVOLUTION_OPENING
+        self._opening = self._usual(_GPU_OPENING if builder.hardware.gpu else on_cpu)
+        self._outsiders = self._usual(_OUTSIDERS)
 
     def propose(
         self,
         results: Sequence[Result],
         leaders: Sequence[Scored],
         running: Collection[Recipe],
+        seconds_left: float,
         interrupted: Sequence[Recipe] = (),
     ) -> Proposal | None:
         """None when nothing is left, or when what is worth trying waits on a running trial."""
-        untried = self._untried(results, running)
-        if self._original not in {*running, *(result.recipe for result in results)}:
+        builder = self._builder
+        tried = {*running, *(result.recipe for result in results)}
+        if self._original not in tried:
             return Proposal(self._original, "the original")
-        being_built = {folder for recipe in running for folder in self._builder.unbuilt(recipe)}
+        if any(map(builder.recovery_left_s, running)):  # it has every core
+            return None
+        is_open = self._still_open(results, tried)
+        being_built = {folder for recipe in running for folder in builder.unbuilt(recipe)}
 
         def ready(recipe: Recipe) -> bool:
-            return being_built.isdisjoint(self._builder.unbuilt(recipe))
+            return is_open(recipe) and being_built.isdisjoint(builder.unbuilt(recipe))
 
-        planned = [
-            *(Proposal(recipe, "interrupted earlier") for recipe in interrupted),
-            *(Proposal(recipe, "a usual winner") for recipe in self._opening),
-            *self._neighbours(leaders[:LEADERS_TUNED], untried),
+        shrinker = Shrinker(self._ladders, self._goal, builder.bundle.facts, results)
+        moves: list[Move] = [
+            *((each, "interrupted earlier") for each in interrupted),
+            *((each, "a usual winner") for each in self._opening),
         ]
-        planned = [proposal for proposal in planned if proposal.recipe in untried]
-        if planned or not set(running).isdisjoint(self._opening):
-            return next((proposal for proposal in planned if ready(proposal.recipe)), None)
-        candidates = list(filter(ready, untried))
-        return Proposal(self._sample(candidates), "chosen by the sampler") if candidates else None
+        # Timings pause builds, so nothing is tuned while a likelier winner is being built.
+        if not any(recipe in self._opening and builder.unbuilt(recipe) for recipe in running):
+            moves += [*shrinker.cascades(), *self._neighbours(leaders)]
+        # A cut is judged against the best whole model, which must be known first.
+        if set(running).isdisjoint(self._opening):
+            moves += [*shrinker.cuts(), *shrinker.transplants()]
+        moves += [(each, "an occasional winner") for each in self._outsiders]
+        if not running:
+            moves += shrinker.recoveries(seconds_left, tried)
+        for recipe, reason in moves:
+            if ready(recipe) and (
+                not (recovery_s := builder.recovery_left_s(recipe))
+                or (not running and recovery_s < seconds_left)
+            ):
+                return Proposal(recipe, reason)
+        if not self._sampled.issuperset(running):
+            return None
+        candidates = [
+            each for each in self._recipes if not shrinker.rules_out(each) and ready(each)
+        ]
+        if not candidates:
+            return None
+        self._sampled.add(recipe := self._sample(candidates))
+        return Proposal(recipe, "chosen by the sampler")
 
-    def _opening_recipes(self) -> Iterator[Recipe]:
-        linear = self._builder.bundle.facts.linear_share > 0.5
-        on_cpu = _LINEAR_OPENING if linear else _CONVOLUTION_OPENING
-        for family in _GPU_OPENING if self._builder.hardware.gpu else on_cpu:
-            members = [
-                r for r in self._recipes if (r.runtime, r.quantization, r.precision) == family
-            ]
-            if members:
-                yield min(members, key=self._distance_from_usual)
+    def _usual(self, families: Sequence[tuple[str, str, str]]) -> list[Recipe]:
+        members = [
+            [r for r in self._recipes if (r.runtime, r.quantization, r.precision) == family]
+            for family in families
+        ]
+        return [min(each, key=self._distance_from_usual) for each in members if each]
 
     def _distance_from_usual(self, recipe: Recipe) -> tuple[float, ...]:
         batch_gap = abs(recipe.batch_size - self._original.batch_size)
@@ -101,23 +130,28 @@ class Planner:
             -(recipe.streams or 1),
         )
 
-    def _neighbours(
-        self, leaders: Sequence[Scored], untried: Collection[Recipe]
-    ) -> Iterator[Proposal]:
-        """One step in one setting. Pruning comes last, as it alone needs a long build."""
-        for names in (_TUNABLE, ("pruning",)):
-            for leader in leaders:
-                for name in names:
-                    for recipe in self._next_values(leader.recipe, name):
-                        if recipe in untried:
-                            yield Proposal(recipe, f"another {name} for {leader.recipe}")
+    def _neighbours(self, leaders: Sequence[Scored]) -> Iterator[Move]:
+        """One step in one setting that needs no long build."""
+        costs = [self._goal.cost(leader.measurement) for leader in leaders]
+        near = [
+            e.recipe
+            for e, cost in zip(leaders, costs, strict=True)
+            if cost <= WITHIN_REACH * costs[0]
+        ]
+        # What suits a whole model is passed on to its cuts, so only the best cut is tuned again.
+        tuned = [each for at, each in enumerate(near) if not at or not each.is_cut]
+        for leader, name in itertools.product(tuned[:LEADERS_TUNED], _TUNABLE):
+            for whole in self._next_values(leader.uncut(), name):
+                recipe = whole.with_cuts_of(leader)
+                recipe = replace(recipe, escalation=leader.escalation, fallback=leader.fallback)
+                yield recipe, f"another {name} for {leader}"
 
     def _next_values(self, recipe: Recipe, name: str) -> list[Recipe]:
         def rest(of: Recipe) -> dict[str, object]:
             # Streams cannot outnumber threads or batches, so they may follow those.
             return vars(of) | {name: None} | ({"streams": None} if name == "threads" else {})
 
-        line = [other for other in self._recipes if rest(other) == rest(recipe)]
+        line = [other for other in self._whole if rest(other) == rest(recipe)]
         values = sorted({getattr(other, name) for other in line} - {None})
         if getattr(recipe, name) not in values:
             return []
@@ -125,34 +159,20 @@ class Planner:
         beside = values[max(at - 1, 0) : at] + values[at + 1 : at + 2]
         return [other for other in line if getattr(other, name) in beside]
 
-    def _untried(
-        self, results: Sequence[Result], running: Collection[Recipe]
-    ) -> dict[Recipe, None]:
-        """In the space's order, without what an earlier trial has ruled out."""
-        tried = {*running, *(result.recipe for result in results)}
+    def _still_open(
+        self, results: Sequence[Result], tried: Collection[Recipe]
+    ) -> Callable[[Recipe], bool]:
+        """Whether a recipe is untried, and not ruled out by an earlier trial."""
         broken_steps = {result.failure.step for result in results if result.failure}
         inaccurate = {
             each.recipe.numerics()
             for each in scored(results)
-            if self._goal.shortfall(each.quality) > 0
+            if self._goal.shortfall(each.recipe, each.quality) > 0
         }
         hopeless = inaccurate | {result.recipe.numerics() for result in results if result.failure}
-        accurate = {each.recipe.numerics() for each in scored(results)} - inaccurate
-        too_much_pruning = min(
-            (
-                recipe.pruning
-                for recipe in inaccurate
-                if recipe.pruning
-                and (recipe.quantization == "none" or replace(recipe, pruning=0.0) in accurate)
-            ),
-            default=1.0,
-        )
-        return dict.fromkeys(
-            recipe
-            for recipe in self._recipes
-            if recipe not in tried
-            and recipe.pruning < too_much_pruning
+        return lambda recipe: (
+            recipe not in tried
             and recipe.numerics() not in hopeless
-            and replace(recipe.numerics(), pruning=0.0) not in inaccurate
+            and recipe.uncut().numerics() not in inaccurate
             and broken_steps.isdisjoint(self._steps(recipe))
         )

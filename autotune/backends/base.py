@@ -18,6 +18,7 @@ class Build:
     target: Path  # to fill; holds the interface and tokenizer already
     bundle: Bundle
     hardware: Hardware
+    fallback: Path | None = None  # a cascade's second stage
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Step:
 
     function: Callable[..., None]
     settings: tuple[Any, ...] = ()
+    recovery_s: int = 0  # of training, whose result is kept with the study
 
     def __str__(self) -> str:
         return f"{self.function.__module__}.{self.function.__name__}{self.settings}"

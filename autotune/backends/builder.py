@@ -1,16 +1,17 @@
 """Runs a recipe's steps, each cached under a hash of the workload and the steps before it."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 
-from autotune.backends import BACKENDS
+from autotune.backends import BACKENDS, cascades, cuts
 from autotune.backends.base import Build, Step
 from autotune.host.hardware import Hardware
 from autotune.recipe import Recipe
 from autotune.runtime.manifest import INTERFACE_FILE, TOKENIZER_FILE, Settings
+from autotune.state import State
 from autotune.storage import digest, new_folder
 from autotune.workload.bundle import Bundle
 
@@ -24,12 +25,14 @@ class Builder:
     hardware: Hardware
 
     def folders(self, recipe: Recipe) -> list[Path]:
-        """Where each step's result is or will be, beside the bundle."""
+        """Where each step's result is or will be: beside the bundle, or with the study's state."""
+        cache = self.bundle.folder.parent
         key = digest(self.bundle.folder.name, self.hardware.describe())
         folders = []
-        for step in _steps(recipe):
+        for step in self._steps(recipe):
             key = digest(key, str(step))
-            folders.append(self.bundle.folder.parent / f"build-{key}")
+            parent = State(cache.parent).recovered if step.recovery_s else cache
+            folders.append(parent / f"build-{key}")
         return folders
 
     def artifact(self, recipe: Recipe) -> Path:
@@ -41,21 +44,28 @@ class Builder:
         built = [at + 1 for at, folder in enumerate(folders) if folder.exists()]
         return folders[max(built, default=0) :]
 
+    def recovery_left_s(self, recipe: Recipe) -> int:
+        steps = self._steps(recipe)
+        return sum(step.recovery_s for step in steps[len(steps) - len(self.unbuilt(recipe)) :])
+
     def build(self, recipe: Recipe) -> None:
-        folders = self.folders(recipe)
+        folders, unbuilt = self.folders(recipe), self.unbuilt(recipe)
+        if unbuilt and recipe.fallback:
+            self.build(recipe.fallback)
+        fallback = self.artifact(recipe.fallback) if recipe.fallback else None
         sources = [self.bundle.original, *folders]
-        unbuilt = self.unbuilt(recipe)
-        for step, source, folder in zip(_steps(recipe), sources, folders, strict=False):
+        for step, source, folder in zip(self._steps(recipe), sources, folders, strict=False):
             if folder in unbuilt:
-                with FileLock(folder.with_suffix(".lock")):
+                with FileLock(self.bundle.folder.with_name(f"{folder.name}.lock")):
                     if not folder.exists():
-                        self._run(step, source, folder)
+                        self._run(step, source, folder, fallback)
 
     def settings(self, recipe: Recipe, tuned_batches: bool = False) -> Settings:
         """With `tuned_batches`, the recipe's batch size is the best one for large calls too."""
         row_bytes = self.bundle.facts.row_bytes
         bulk = min(BULK_ROWS, BULK_BYTES // row_bytes) if row_bytes else BULK_TEXTS
         exact = tuned_batches or recipe.depends_on_batch
+        quantized = any(each and each.quantization != "none" for each in (recipe, recipe.fallback))
         return Settings(
             runtime=recipe.runtime,
             device=self.hardware.target,
@@ -65,28 +75,22 @@ class Builder:
             max_batch_size=recipe.batch_size if exact else max(bulk, recipe.batch_size),
             threads=recipe.threads,
             streams=recipe.streams or 1,
-            needs_vnni=recipe.quantization != "none" and self.hardware.vnni,
+            needs_vnni=quantized and self.hardware.vnni,
         )
 
-    def _run(self, step: Step, source: Path, folder: Path) -> None:
+    def _steps(self, recipe: Recipe) -> list[Step]:
+        # Cuts come first: they need the module, and int8 ranges must be those of what is left.
+        steps = [*cuts.steps(recipe), *BACKENDS[recipe.runtime].steps(recipe)]
+        if fallback := recipe.fallback:
+            first = replace(recipe.first_stage().numerics(), threads=len(self.hardware.cores))
+            steps.append(Step(cascades.pair, (self.settings(first, True), fallback)))
+            steps.append(Step(cascades.fit_rule, (recipe.escalation, fallback)))
+        return steps
+
+    def _run(self, step: Step, source: Path, folder: Path, fallback: Path | None) -> None:
         with new_folder(folder) as target:
             for name in (INTERFACE_FILE, TOKENIZER_FILE):
                 if (source / name).exists():
                     shutil.copyfile(source / name, target / name)
-            step.function(Build(source, target, self.bundle, self.hardware), *step.settings)
-
-
-def _steps(recipe: Recipe) -> list[Step]:
-    # Pruning comes first: it needs the module, and int8 ranges must be those of what is left.
-    pruning = [Step(prune, (recipe.pruning,))] if recipe.pruning else []
-    return [*pruning, *BACKENDS[recipe.runtime].steps(recipe)]
-
-
-def prune(build: Build, ratio: float) -> None:
-    from autotune.backends import modules
-    from autotune.compress import prune as pruning
-    from autotune.runtime.torch_engine import to_tensors
-
-    calibration = [to_tensors(feed) for feed in build.bundle.calibration_feeds(batch_size=8)]
-    module = modules.load_module(build.source)
-    modules.save_eager(pruning.prune(module, ratio, modules.example(build), calibration), build)
+            build = Build(source, target, self.bundle, self.hardware, fallback)
+            step.function(build, *step.settings)

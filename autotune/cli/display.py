@@ -56,10 +56,11 @@ class Display(Progress):
         self._best = found
 
     def finished(self, number: int, result: Result) -> None:
-        found = f"failed: {result.failure.cause}" if result.failure else ""
+        found = f"{result.recipe} failed: {result.failure.cause}" if result.failure else ""
         if result.measurement and result.quality:
-            found = f"{result.measurement.timing.ms_per_row:9.3f} ms a row  keeps {result.quality.kept:.2%}"
-        self._line(f"{number:3} {result.recipe!s:50} {found}", "dim" if result.failure else "")
+            found = f"{result.measurement.timing.ms_per_row:9.3f} ms a row  keeps {result.quality.kept:7.2%}"
+            found += f"  {result.recipe}"
+        self._line(f"{number:3} {found}", "dim" if result.failure else "")
 
     def _line(self, text: str, style: str = "") -> None:
         left = (

@@ -5,6 +5,7 @@ from rich.console import Console
 from rich.table import Table
 
 from autotune.search.budget import format_duration
+from autotune.search.gate.decision import Approved
 from autotune.search.outcome import Outcome
 from autotune.tracking.store import shared_uri
 from autotune.trial import Scored
@@ -50,6 +51,23 @@ def _front(outcome: Outcome) -> Table:
     return table
 
 
+def _departures(winner: Approved) -> list[str]:
+    wording = {
+        "output_error": "mean error {:.1%}",
+        "top1_agreement": "the same top class on {:.1%} of the rows",
+        "worst_class_recall_change": "the worst class's recall {:+.1%}",
+    }
+    found = [wording[name].format(value) for name, value in winner.verdict.differences.items()]
+    sentences = [f"Its outputs differ from the original's: {', '.join(found)}."] if found else []
+    if (rate := winner.measurement.escalation_rate) is not None:
+        name, tail_ms = list(winner.measurement.timing.percentiles_ms.items())[-1]
+        sentences.append(
+            f"It passes {rate:.0%} of the holdout's rows to its second stage; its {name} is "
+            f"{tail_ms:.3g} ms."
+        )
+    return sentences
+
+
 def _verdict(outcome: Outcome) -> list[str]:
     promotion, decision = outcome.promotion, outcome.promotion.decision
     champion, candidate, winner = promotion.champion, promotion.candidate, decision.winner
@@ -63,6 +81,7 @@ def _verdict(outcome: Outcome) -> list[str]:
             f"{before.timing.ms_per_row:.3g}; {after.memory_mb:.0f} MB against {before.memory_mb:.0f}). "
             f"It {winner.verdict.reason}."
         )
+        sentences += _departures(winner)
     else:
         if decision.champion_stands:
             why = "no variant beat the champion at the gate"

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import random
 import re
 import sys
 import time
@@ -16,8 +17,9 @@ from autotune.measure.timing import Stint, Timing, time_calls
 from autotune.workload.bundle import Part
 from autotune.workload.metrics import Outputs
 
-MAX_REQUEST_ROWS = 1024
-MAX_REQUEST_BYTES = 8_000_000  # the rows that are timed count as the process's memory
+MAX_REQUEST_ROWS = 2048
+MAX_HELD_BYTES = 4_000_000  # of requests; more would count as the model's memory
+WARMED_LENGTHS = 96
 DISTURBED_SHARE = 0.15  # of the timed cores, used by anything else
 ATTEMPTS = 3
 
@@ -29,16 +31,18 @@ class Measurement:
     cold_start_ms: float
     gpu_memory_mb: float = 0.0
     disturbed: bool = False
+    escalation_rate: float | None = None  # of a cascade, on the timed rows
 
 
 class Server:
     def __init__(self, load: Callable[[], Any], rows: Part, rows_per_call: int) -> None:
         """`load` gives anything with a `predict`. Its requests are made from `rows`."""
         self._rows_per_call = rows_per_call
-        self._requests = _requests(rows, rows_per_call)
+        self._requests, self._fetch = _requests(rows, rows_per_call)
         started = time.perf_counter()
-        self._predict = load().predict
-        self._predict(self._requests[0])
+        self._model = load()
+        self._predict = self._model.predict
+        self._predict(self._fetch(self._requests[0]))
         # Loading pauses for others' timings; CPU time is the cap that a pause cannot inflate.
         self._cold_start_ms = min(time.perf_counter() - started, time.process_time()) * 1000
 
@@ -48,11 +52,25 @@ class Server:
     def time(self, stint: Stint, position: float = 0.0) -> list[float]:
         """Start `position` of the way through the requests."""
         first = int(position * len(self._requests))
-        return time_calls(self._predict, self._requests[first:] + self._requests[:first], stint)
+        requests = self._requests[first:] + self._requests[:first]
+        return time_calls(self._predict, requests, stint, fetch=self._fetch)
 
-    def measure(self, warm_up: Stint, stint: Stint) -> Measurement:
+    def warm_up(self, seconds: float) -> None:
+        """On texts of all lengths, since a runtime may prepare a kernel for each."""
+        requests, wanted = self._requests, 1
+        if isinstance(requests[0], list):
+            by_length = sorted(requests, key=lambda texts: sum(map(len, texts)))
+            requests = by_length[:: -(-len(requests) // WARMED_LENGTHS)]
+            wanted = len(requests)
+            random.Random(0).shuffle(requests)
+        stint = Stint(seconds, wanted, max_seconds=3 * seconds, max_calls=1000)
+        time_calls(self._predict, requests, stint, fetch=self._fetch)
+        if cascade := getattr(self._model, "cascade", None):
+            cascade.rows = cascade.escalated = 0
+
+    def measure(self, warm_up_s: float, stint: Stint) -> Measurement:
         """A timing that something else disturbed is repeated, and the calmest is kept."""
-        self.time(warm_up)
+        self.warm_up(warm_up_s)
         attempts = []
         for _ in range(ATTEMPTS):
             started, before = time.perf_counter(), _foreign_cpu_s()
@@ -68,17 +86,22 @@ class Server:
     def report(self, calls_ms: list[float], disturbed: bool = False) -> Measurement:
         timing = Timing.of(calls_ms, self._rows_per_call)
         gpu_mb = _peak_gpu_mb()
-        return Measurement(
-            timing, _peak_resident_mb() + gpu_mb, self._cold_start_ms, gpu_mb, disturbed
-        )
+        cascade = getattr(self._model, "cascade", None)
+        rate = cascade.escalated / cascade.rows if cascade else None
+        memory_mb = _peak_resident_mb() + gpu_mb
+        return Measurement(timing, memory_mb, self._cold_start_ms, gpu_mb, disturbed, rate)
 
 
-def _requests(rows: Part, rows_per_call: int) -> list[Any]:
+def _requests(rows: Part, rows_per_call: int) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The requests, and what makes one into the argument of `predict`."""
     row = rows.inputs([0])
     arrays = row.values() if isinstance(row, dict) else [row]
     row_bytes = sum(getattr(array, "nbytes", 1) for array in arrays)
-    count = min(len(rows), MAX_REQUEST_ROWS, max(1, MAX_REQUEST_BYTES // row_bytes))
-    return [rows.inputs(range(at, at + rows_per_call)) for at in range(0, count, rows_per_call)]
+    count = min(len(rows), MAX_REQUEST_ROWS)
+    spans = [range(at, at + rows_per_call) for at in range(0, count, rows_per_call)]
+    if count * row_bytes > MAX_HELD_BYTES:  # a new Part each time, whose mapping ends with it
+        return spans, lambda span: Part(rows.folder).inputs(span)
+    return list(map(rows.inputs, spans)), lambda request: request
 
 
 def _foreign_cpu_s() -> float:

@@ -1,6 +1,5 @@
 """Timing call by call, and what the calls support saying."""
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -68,10 +67,13 @@ def time_calls(
     requests: Sequence[Any],
     stint: Stint,
     clock: Callable[[], float] = time.perf_counter,
+    fetch: Callable[[Any], Any] = lambda request: request,
 ) -> list[float]:
+    """`fetch` turns a request into the call's argument, off the clock."""
     calls_ms: list[float] = []
     began = clock()
-    for request in itertools.islice(itertools.cycle(requests), stint.max_calls):
+    for number in range(stint.max_calls):
+        request = fetch(requests[number % len(requests)])
         before = clock()
         call(request)
         after = clock()

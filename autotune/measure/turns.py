@@ -25,7 +25,7 @@ class Turns:
 def expected_seconds(each: Stint, call_s: float) -> float:
     """Of one model's turns, if a call takes `call_s`."""
     timed_s = max(each.seconds, min(each.max_seconds, each.wanted_calls * call_s))
-    return timed_s + each.seconds * WARM_UP_SHARE + (ROUNDS + 1) * call_s
+    return timed_s + 1.5 * each.seconds * WARM_UP_SHARE + (ROUNDS + 1) * call_s
 
 
 def take_turns(servers: Sequence[Sandbox], each: Stint) -> list[Turns]:
@@ -34,20 +34,17 @@ def take_turns(servers: Sequence[Sandbox], each: Stint) -> list[Turns]:
         each.seconds / ROUNDS, math.ceil(each.wanted_calls / ROUNDS), each.max_seconds / ROUNDS
     )
     rounds: list[list[list[float]]] = [[] for _ in servers]
-
-    def run(server: Sandbox, stint: Stint, position: float) -> list[float]:
-        calls_ms = server.ask(Server.time, stint, position)
-        server.pause()  # idle thread pools spin, which would slow the next in turn
-        return calls_ms
-
     with lock.exclusive(min(server.confines.deadline for server in servers)):
         for server in servers:
             server.pause()
         for server in servers:
-            run(server, Stint(each.seconds * WARM_UP_SHARE), 0)
+            server.ask(Server.warm_up, each.seconds * WARM_UP_SHARE)
+            server.pause()
         for number in range(ROUNDS):
             for index in np.roll(np.arange(len(servers)), number).tolist():
-                rounds[index].append(run(servers[index], turn, number * GOLDEN_STEP % 1))
+                position = number * GOLDEN_STEP % 1
+                rounds[index].append(servers[index].ask(Server.time, turn, position))
+                servers[index].pause()  # idle thread pools spin, which would slow the next in turn
     results = []
     for server, turns in zip(servers, rounds, strict=True):
         measurement = server.ask(Server.report, [ms for calls_ms in turns for ms in calls_ms])

@@ -1,4 +1,4 @@
-"""The two JSON files of an artifact: what the model takes and gives, and how to run it."""
+"""The JSON files of an artifact: what the model takes and gives, and how to run it."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,6 +9,8 @@ FORMAT = 1
 INTERFACE_FILE = "interface.json"
 SETTINGS_FILE = "settings.json"
 TOKENIZER_FILE = "tokenizer.json"
+ESCALATION_FILE = "escalation.json"
+FALLBACK_FOLDER = "fallback"
 TOKEN_AXIS = -1
 
 
@@ -62,7 +64,26 @@ class Settings:
         return cls(**_read(folder / SETTINGS_FILE))
 
 
-def _write(path: Path, content: Interface | Settings) -> None:
+@dataclass(frozen=True)
+class Escalation:
+    """A cascade's rule, and how its second stage differs from the first."""
+
+    form: str  # of the scores: logits, probabilities or log_probabilities
+    scale: float  # brings the first stage's logits to the original's confidence
+    threshold: float | None
+    least_margin: float
+    precision: str
+    fusion: bool
+
+    def save(self, folder: Path) -> None:
+        _write(folder / ESCALATION_FILE, self)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Escalation":
+        return cls(**_read(folder / ESCALATION_FILE))
+
+
+def _write(path: Path, content: Interface | Settings | Escalation) -> None:
     path.write_text(json.dumps({"format": FORMAT, **asdict(content)}, indent=1))
 
 

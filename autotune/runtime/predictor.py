@@ -1,7 +1,6 @@
 """The served model: any number of rows in, the original's outputs out."""
 
 import importlib
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from .cascade import Cascade, Engine
 from .cpu import int8_can_saturate, usable_cores
-from .feeds import Batch, Feed, feeder
-from .manifest import Interface, Settings, Tensor
-
-Engine = Callable[[Feed], list[np.ndarray]]
+from .feeds import Batch, feeder
+from .manifest import ESCALATION_FILE, FALLBACK_FOLDER, Escalation, Interface, Settings, Tensor
 
 
 class Predictor:
@@ -30,6 +28,12 @@ class Predictor:
         self._max_batch_size = settings.max_batch_size
         module = importlib.import_module(f".{settings.runtime}_engine", __package__)
         self._engine: Engine = module.Engine(folder, settings, self._interface)
+        self.cascade = None
+        if (folder / ESCALATION_FILE).exists():
+            rule = Escalation.load(folder)
+            settings = replace(settings, precision=rule.precision, fusion=rule.fusion)
+            second = module.Engine(folder / FALLBACK_FOLDER, settings, self._interface)
+            self._engine = self.cascade = Cascade(self._engine, second, rule)
         self._streams = ThreadPoolExecutor(settings.streams) if settings.streams > 1 else None
 
     def predict(self, data: Any) -> np.ndarray | dict[str, np.ndarray]:

@@ -45,6 +45,7 @@ class Outcome:
         if winner := self.promotion.decision.winner:
             found |= figures(winner.measurement)
             found |= {"accuracy": winner.verdict.score, "accuracy_kept": winner.verdict.kept}
+            found |= winner.verdict.differences
         return found
 
     def as_json(self) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from autotune.trial import Scored
 
 Point = TypeVar("Point")
 WORTHWHILE_GAIN = 1.03  # over the next safer finalist; less is not worth a step of the walk
-MAX_FINALISTS = 5
+MAX_FINALISTS = 8
+DRIFT_WEIGHT = 0.01  # orders the variants whose decisions all agree with the original's
 NEAR_TIE = 1.3  # what noise can do to one short timing
 
 
@@ -40,7 +41,8 @@ def study_front(results: Sequence[Scored], goal: Goal) -> list[Scored]:
 
 
 def risk(result: Scored) -> float:
-    return 0.0 if result.quality.exact else result.quality.drift
+    quality = result.quality
+    return 0.0 if quality.exact else quality.regret() + DRIFT_WEIGHT * quality.drift
 
 
 def finalists(

@@ -77,7 +77,8 @@ def begin(config: Config, budget: Budget, state: State) -> Iterator[Preparation]
             raise InputError(
                 f"A search for {config.name} is running in this folder already."
             ) from None
-        stack.callback(cache.remove_unfinished, state.cache)
+        for folder in (state.cache, state.recovered):
+            stack.callback(cache.remove_unfinished, folder)
         sandbox = stack.enter_context(Sandbox(confines))
         sandbox.start(_prepare, config, state.cache, budget.seconds, hardware.target)
         yield Preparation(config, budget, state, space, hardware, confines, sandbox)

@@ -106,6 +106,7 @@ class Promoter:
             "original_accuracy": verdict.original_score,
             "accuracy_kept": verdict.kept,
             "accuracy_kept_lower_bound": verdict.lower_bound,
+            **verdict.differences,
             "accuracy_floor": self.config.accuracy_floor,
             "holdout_rows": facts.rows["holdout"],
             "holdout_walks": self.examiner.ledger.walks,

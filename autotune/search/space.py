@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, PositiveInt, field_validator
 
+from autotune.agent.shrinking import Ladders
 from autotune.backends import BACKENDS
 from autotune.config import Config, Strict, read_yaml, validate
 from autotune.errors import InputError
@@ -23,12 +24,16 @@ MAX_COMBINATIONS = 200_000
 
 Value = TypeVar("Value")
 Choices = Annotated[list[Value], Field(min_length=1, max_length=32)]
+Shares = Choices[Annotated[float, Field(ge=0, lt=1)]]
 
 
 class Space(Strict):
     runtime: Choices[str]
     quantization: Choices[Quantization]
-    pruning: Choices[Annotated[float, Field(ge=0, lt=1)]]
+    pruning: Shares
+    downsampling: Shares
+    escalation: Shares
+    recovery: Choices[bool]
     precision: Choices[Precision]
     fusion: Choices[bool]
     batch_size: Choices[Annotated[int, Field(gt=0, le=65_536)]]
@@ -51,6 +56,7 @@ class Space(Strict):
 @dataclass(frozen=True)
 class Plan:
     recipes: list[Recipe]
+    ladders: Ladders
     original: Recipe
     request_rows: int | None  # None: each recipe is called with its own batch size
 
@@ -90,7 +96,18 @@ def plan_recipes(space: Space, config: Config, hardware: Hardware, facts: Facts)
         raise InputError(f"No recipe of the space {config.space} runs this model on this hardware.")
     usual = min(batch_sizes, key=lambda size: abs(size - USUAL_BATCH))
     batch_size = usual if config.objective == "throughput" else max(batch_sizes)
-    return Plan(list(recipes), Recipe(batch_size=batch_size, threads=cores), request_rows)
+    original = Recipe(batch_size=batch_size, threads=cores)
+    return Plan(list(recipes), _ladders(space, config, facts), original, request_rows)
+
+
+def _ladders(space: Space, config: Config, facts: Facts) -> Ladders:
+    saves_time = config.objective != "memory"  # neither of these makes the weights smaller
+    return Ladders(
+        sorted(set(space.pruning)),
+        sorted({0.0, *(space.downsampling if saves_time and facts.can_downsample else ())}),
+        sorted({0.0, *(space.escalation if saves_time and facts.can_cascade else ())}),
+        recovery=any(space.recovery),
+    )
 
 
 def _batching(space: Space, config: Config, facts: Facts) -> tuple[int | None, list[int]]:

@@ -7,13 +7,14 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 from pydantic import TypeAdapter
 
 from autotune.goal import Goal
 from autotune.recipe import Recipe
+from autotune.search.budget import MAX_SECONDS
 from autotune.trial import Result
 
 FORMAT = 1
@@ -22,6 +23,10 @@ OBJECTIVES = {
     "memory_mb": StudyDirection.MINIMIZE,
     "accuracy_kept": StudyDirection.MAXIMIZE,
 }
+_SAMPLED = (
+    "runtime", "quantization", "pruning", "precision", "fusion", "batch_size", "threads", "streams"
+)  # fmt: skip
+_PLANNED = {"downsampling": 1, "escalation": 1, "recovery_s": MAX_SECONDS}
 _WORST = [1e9, 1e9, 0.0]
 _RESULT = TypeAdapter(Result)
 
@@ -40,8 +45,8 @@ class Study:
         self._goal = goal
         self._distributions: dict[str, BaseDistribution] = {
             field: CategoricalDistribution(sorted({vars(each)[field] for each in recipes}, key=str))
-            for field in Recipe.__annotations__
-        }
+            for field in _SAMPLED
+        } | {name: FloatDistribution(0, most) for name, most in _PLANNED.items()}
         self._study = optuna.create_study(
             storage=f"sqlite:///{database}",
             study_name=name,
@@ -56,7 +61,7 @@ class Study:
             for trial in self._study.get_trials(deepcopy=False)
             if "result" in (attributes := trial.user_attrs)
         ]
-        self.interrupted = [Recipe(**each) for each in self._study.user_attrs.get("running", [])]
+        self.interrupted = list(map(Recipe.from_json, self._study.user_attrs.get("running", [])))
 
     def note_running(self, recipes: Sequence[Recipe]) -> None:
         """So that the next search takes them up again, however this one ends."""
@@ -83,7 +88,7 @@ class Study:
             proposed = scratch.ask(self._distributions).params
         return min(
             candidates,
-            key=lambda recipe: sum(vars(recipe)[name] != value for name, value in proposed.items()),
+            key=lambda recipe: sum(getattr(recipe, name) != proposed[name] for name in _SAMPLED),
         )
 
     def _as_trial(self, result: Result, failed_state: TrialState) -> FrozenTrial:
@@ -91,7 +96,7 @@ class Study:
         if result.measurement and result.quality:
             measurement = result.measurement
             values = [measurement.timing.ms_per_row, measurement.memory_mb, result.quality.kept]
-            constraints = {"accuracy": self._goal.shortfall(result.quality)}
+            constraints = {"accuracy": self._goal.shortfall(result.recipe, result.quality)}
             constraints |= self._goal.excesses(measurement)
         elif failed_state == TrialState.COMPLETE:
             values = _WORST
@@ -100,7 +105,7 @@ class Study:
         return create_trial(
             state=state,
             values=values,
-            params=asdict(result.recipe),
+            params={name: getattr(result.recipe, name) for name in self._distributions},
             distributions=self._distributions,
             constraints=constraints,
         )

@@ -53,9 +53,8 @@ class Trials:
     def work(self, slots: int) -> bool:
         """Returns whether everything worth trying was tried."""
         builder, study, pool = self.bench.builder, self.study, Pool()
-        planner = Planner(
-            self.plan.recipes, self.plan.original, self.schedule.goal, builder, study.sample
-        )
+        plan, goal = self.plan, self.schedule.goal
+        planner = Planner(plan.recipes, plan.ladders, plan.original, goal, builder, study.sample)
         reasons = {}
         while True:
             results, original = self.results, self.original
@@ -64,10 +63,12 @@ class Trials:
                 self.progress.leading(leaders[0], original)
             cutoff = self.schedule.budget.deadline
             cutoff -= self.schedule.reserve_s(scored(results), original) if original else 0
-            if time.monotonic() > cutoff:
+            if (left_s := cutoff - time.monotonic()) < 0:
                 return False
             while len(pool.running) < slots and (
-                proposal := planner.propose(results, leaders, pool.running, study.interrupted)
+                proposal := planner.propose(
+                    results, leaders, pool.running, left_s, study.interrupted
+                )
             ):
                 reasons[proposal.recipe] = proposal.reason
                 self._submit(pool, proposal.recipe, results)
@@ -75,7 +76,10 @@ class Trials:
             self.progress.running(pool.running)
             if not pool.running:
                 return True
-            needed = [*pool.running, *(leader.recipe for leader in leaders)]
+            front = pareto.near_ties(
+                list(filter(goal.has_hope, scored(results))), self.schedule.cost
+            )
+            needed = [*pool.running, *(each.recipe for each in [*leaders, *front])]
             folders = [folder for recipe in needed for folder in builder.folders(recipe)]
             cache.trim(builder.bundle.folder.parent, {builder.bundle.folder, *folders})
             while (result := pool.collect(POLL_S)) is None:
@@ -99,12 +103,12 @@ class Trials:
             return []
         hopefuls = self.schedule.hopefuls(scored(self.results), original)
         best: dict[tuple[object, ...], Scored] = {}
-        for each in pareto.near_ties([*hopefuls, original], self.schedule.cost):
+        for each in sorted([*hopefuls, original], key=self.schedule.cost):
             best.setdefault(
                 (
                     each.recipe.runtime,
                     each.recipe.quantization,
-                    each.recipe.pruning,
+                    each.recipe.is_cut,
                     each.quality.exact,
                 ),
                 each,
@@ -116,5 +120,7 @@ class Trials:
             each.quality for each in scored(results) if each.recipe.numerics() == recipe.numerics()
         )
         log = self.logs / f"{str(recipe).replace(' ', '_')}.log"
-        bench = replace(self.bench, confines=replace(self.bench.confines, log=log))
-        pool.submit(bench, recipe, next(same, None))
+        confines = replace(self.bench.confines, log=log)
+        if self.bench.builder.recovery_left_s(recipe):  # the planner runs it alone
+            confines = replace(confines, threads=None)
+        pool.submit(replace(self.bench, confines=confines), recipe, next(same, None))

@@ -75,7 +75,7 @@ class Registry:
         if FORMAT_TAG not in version.tags:
             return None
         fields = {name: version.tags[_PREFIX + name] for name in Provenance.__annotations__}
-        recipe = Recipe(**json.loads(fields.pop("recipe")))
+        recipe = Recipe.from_json(json.loads(fields.pop("recipe")))
         return Version(
             int(version.version), Provenance(recipe, **fields), float(version.tags["speedup"])
         )

@@ -18,7 +18,9 @@ STUDY_TAG, TRIAL_TAG = "autotune.study", "autotune.trial"
 
 def figures(measurement: Measurement) -> dict[str, float]:
     timing = measurement.timing
+    rate = measurement.escalation_rate
     return {
+        **({} if rate is None else {"escalation_rate": rate}),
         "latency_ms": timing.mean_ms,
         **{f"latency_{name}_ms": value for name, value in timing.percentiles_ms.items()},
         "throughput_rows_per_s": timing.rows_per_s,

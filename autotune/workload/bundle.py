@@ -106,6 +106,9 @@ class Facts:
     row_bytes: int
     linear_share: float  # of the weights, that lie in Linear layers
     weights_mb: float
+    row_s: float  # that the original takes, in batches
+    can_downsample: bool
+    can_cascade: bool
     original_score: float  # on the holdout
     scoring_s: float  # to compute the metric once on the holdout
 
@@ -115,6 +118,7 @@ class Bundle:
         self.folder = folder
         self.original = folder / "original"  # the model as an eager artifact
         self.calibration = Part(folder / "calibration")
+        self.training = Part(folder / "training")  # those rows, and all that search does not use
         self.search = Part(folder / "search")
         self.holdout = Part(folder / "holdout")
         self.probes = Part(folder / "probes")  # a few holdout rows, and texts of odd lengths

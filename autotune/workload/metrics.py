@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from autotune.runtime.cascade import log_softmax, margins, to_logits
+
 Task = Literal["classes", "embeddings", "values"]
 Outputs = dict[str, np.ndarray]
 
@@ -52,14 +54,25 @@ class Scoring:
     def for_rows(self, truth: Truth) -> "Scoring":
         return self if truth.labels is not None else replace(self, metric=AGREEMENT[self.task])
 
+    def logits(self, scores: np.ndarray) -> np.ndarray:
+        return to_logits(scores, "probabilities" if self.are_probabilities else "logits")
+
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        scores = as_rows(scores)
-        if scores.shape[1] == 1:  # one score for the second of two classes
-            scores = np.hstack([1 - scores if self.are_probabilities else 0 * scores, scores])
-        if self.are_probabilities:
-            return scores
-        exponentials = np.exp(scores - scores.max(axis=1, keepdims=True))
-        return exponentials / exponentials.sum(axis=1, keepdims=True)
+        return np.asarray(np.exp(log_softmax(self.logits(scores))))
+
+    def regrets(self, scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """The score that each row is expected to cost, the least sure row first.
+
+        Without a label, a changed decision costs what the original's own confidence says.
+        """
+        decided, original = self.decisions(scores), self.decisions(reference)
+        costs = (decided != original).astype(float)
+        if self.metric != "agreement" and self.threshold is None:
+            chances, rows = self.probabilities(reference), np.arange(len(decided))
+            costs = chances[rows, original] - chances[rows, decided]
+        if self.metric in ("average_precision", "f1"):  # the rare classes carry these
+            costs /= max(np.mean(original != self.common_class), 1 / len(costs))
+        return costs[margins(self.logits(scores), self.threshold).argsort()]
 
     def decisions(self, scores: np.ndarray) -> np.ndarray:
         """The class of each row; with a threshold and many classes, -1 where none reaches it."""

@@ -13,7 +13,7 @@ from autotune.config import Config
 from autotune.errors import InputError, as_input_error
 from autotune.host.hardware import library_versions
 from autotune.runtime.cpu import usable_cores
-from autotune.runtime.manifest import Settings
+from autotune.runtime.manifest import Interface, Settings
 from autotune.runtime.predictor import Predictor
 from autotune.storage import digest, new_folder
 from autotune.workload import eager, usercode
@@ -26,14 +26,18 @@ from autotune.workload.labels import UNSCORED, token_classes
 from autotune.workload.metrics import Truth, all_finite
 from autotune.workload.models import load_model
 from autotune.workload.models.source import Source
-from autotune.workload.splits import Split, split_rows
+from autotune.workload.splits import CALIBRATION_ROWS, Split, split_rows
 from autotune.workload.task import check_metric_name, choose_scoring, settle_scoring
 
 # The original is slow, so the rows that it must score are sized to shares of the budget.
-SEARCH_SHARE, HOLDOUT_SHARE = 0.04, 0.3
+SEARCH_SHARE, HOLDOUT_SHARE, TRAINING_SHARE = 0.04, 0.3, 0.2
+ENOUGH_TO_RANK = 600
+TRAINING_ROWS = range(CALIBRATION_ROWS, 200_001)
+LEAST_IMAGE_SIDE = 32
 SEARCH_ROWS = range(32, 1001)
 HOLDOUT_ROWS = range(32, 50_001)
 PROBE_ROWS = 8
+PARTS = ("training", "search", "holdout", "probes")
 REFERENCE_CALL_ROWS = 256
 
 
@@ -77,15 +81,21 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
         settings = Settings(device=device, threads=usable_cores(), max_batch_size=16)
         with as_input_error("The model does not load again from its pickle"):
             original = Predictor(bundle.original, settings)
-        bundle.calibration.save_inputs(corpus.take(split.calibration))
-        affordable = budget_s / _seconds_a_row(original, bundle.calibration)
+        bundle.calibration.save_inputs(corpus.take(split.calibration[:CALIBRATION_ROWS]))
+        row_s = _seconds_a_row(original, bundle.calibration)
+        affordable = budget_s / row_s
         if affordable * HOLDOUT_SHARE < min(HOLDOUT_ROWS.start, len(split.holdout)):
             raise InputError(
-                f"The budget is too short to measure the original, which takes "
-                f"{budget_s / affordable:.1f} s a row."
+                f"The budget is too short to measure the original, which takes {row_s:.1f} s a row."
             )
         storable = MAX_BYTES / max(row_bytes, 1)
-        search = split.search[: _clamp(min(affordable * SEARCH_SHARE, storable), SEARCH_ROWS)]
+        spared = max(ENOUGH_TO_RANK, len(split.search) // 2)  # the rest is for recovery
+        search = split.search[
+            : _clamp(min(affordable * SEARCH_SHARE, storable, spared), SEARCH_ROWS)
+        ]
+        training = split.training(len(search))
+        training = training[: _clamp(min(affordable * TRAINING_SHARE, storable), TRAINING_ROWS)]
+        bundle.training.save_inputs(corpus.take(training))
         holdout = split.holdout[: _clamp(min(affordable * HOLDOUT_SHARE, storable), HOLDOUT_ROWS)]
         search_truth = _write_rows(bundle.search, search, workload, original)
         truth = _write_rows(bundle.holdout, holdout, workload, original)
@@ -102,17 +112,28 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
                 scoring=scoring,
                 labelled=truth.labels is not None,
                 search_labelled=search_truth.labels is not None,
-                rows={"search": len(search), "holdout": len(holdout), "probes": len(bundle.probes)},
+                rows={name: len(getattr(bundle, name)) for name in PARTS},
                 holdout_available=min(len(split.holdout), _clamp(storable, HOLDOUT_ROWS)),
                 budget_s=budget_s,
                 row_bytes=row_bytes,
                 linear_share=_linear_share(module),
                 weights_mb=weights * 4 / 1e6,
+                row_s=row_s,
+                can_downsample=_takes_one_image(interface),
+                can_cascade=scoring.task == "classes"
+                and len(interface.outputs) == 1
+                and not source.per_token,
                 original_score=original_score,
                 scoring_s=scoring_s,
             )
         )
     return destination
+
+
+def _takes_one_image(interface: Interface) -> bool:
+    [first, *others] = interface.inputs
+    is_image = len(first.shape) == 3 and min(first.shape[1:]) >= LEAST_IMAGE_SIDE
+    return is_image and first.dtype.startswith("float") and not others
 
 
 def _stratum(label: Any) -> float:

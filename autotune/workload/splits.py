@@ -27,6 +27,12 @@ class Split:
     holdout: np.ndarray
     units: np.ndarray  # of every row; duplicates and groups share one
 
+    def training(self, search_rows: int) -> np.ndarray:
+        """The calibration rows, then all that are apart from the first `search_rows`."""
+        used, spare = self.search[:search_rows], self.search[search_rows:]
+        apart = spare[~np.isin(self.units[spare], self.units[used])]
+        return np.concatenate([self.calibration, apart[~np.isin(apart, self.calibration)]])
+
 
 def split_rows(
     keys: Sequence[str],
@@ -85,6 +91,7 @@ def _take_calibration(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows that cannot rank go first; a third of those that can make up the rest."""
     unranked = free[~np.isin(units[free], units[search])]
-    calibration = np.concatenate([unranked, search[: max(1, len(search) // 3)]])[:CALIBRATION_ROWS]
+    calibration = np.concatenate([unranked, search[: max(1, len(search) // 3)]])
+    calibration = calibration[: max(CALIBRATION_ROWS, len(unranked))]
     apart = search[~np.isin(units[search], units[calibration])]
     return calibration, apart if len(apart) else search

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from autotune.search.gate import bounds
-from autotune.search.gate.hidden import hidden_harm
+from autotune.search.gate.hidden import differences, hidden_harm
 from autotune.workload.bundle import Part
 from autotune.workload.metrics import (
     Outputs,
@@ -30,6 +30,7 @@ class Verdict:
     lower_bound: float = 0.0  # on the share kept
     rows_needed: int | None = None
     error_limits: dict[str, float] = field(default_factory=dict)  # for a row of each output
+    differences: dict[str, float] = field(default_factory=dict)  # see hidden.differences
 
     @property
     def kept(self) -> float:
@@ -60,6 +61,7 @@ def judge(scoring: Scoring, outputs: Outputs, truth: Truth, floor: float, rows: 
     bound = _bound(scoring, outputs, truth, verdict.original_score)
     target = 1 - 2 * (1 - floor)
     verdict = replace(verdict, lower_bound=bound(1), stops_walk=not bound(1) > target)
+    verdict = replace(verdict, differences=differences(scoring, outputs, truth))
     kept = f"keeps {verdict.kept:.2%} of the {scoring.metric_name}"
     if not verdict.kept >= floor:
         return replace(verdict, status="failed", reason=f"{kept}, under the floor of {floor:.2%}")

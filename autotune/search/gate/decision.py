@@ -107,7 +107,9 @@ class Gate:
             standing = original
         self._say("timing in turns with the original")
         entrants = dict.fromkeys([original, *([standing] if standing else []), *passed, *undecided])
-        raced = examiner.race(list(entrants), schedule.final_stint)
+        # On the holdout, since a cascade's speed on the rows that set its rule could flatter it.
+        holdout = examiner.bench.builder.bundle.holdout
+        raced = examiner.race(list(entrants), schedule.final_stint, holdout)
         if original not in raced:
             raise SandboxError("error", "the original did not load")
         decision.original = raced[original].measurement

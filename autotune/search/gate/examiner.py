@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -18,8 +18,11 @@ from autotune.search.gate.accuracy import Verdict, judge_part
 from autotune.search.gate.ledger import Ledger
 from autotune.search.gate.schedule import Schedule
 from autotune.search.gate.walk import Walk, walk
-from autotune.storage import digest
+from autotune.storage import digest, folder_digest
 from autotune.trial import Bench, Scored
+from autotune.workload.bundle import Part
+
+_content = cache(folder_digest)
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,19 @@ class Examiner:
 
     def entrant(self, recipe: Recipe) -> Entrant:
         builder = self.bench.builder
-        return Entrant(
-            recipe,
-            digest(builder.bundle.folder.name, builder.hardware.describe(), recipe.numerics()),
-        )
+        # Cuts follow timings and the clock, so a second build of one is another variant.
+        content = _content(builder.artifact(recipe)) if recipe.is_cut else None
+        made_from = (builder.bundle.folder.name, builder.hardware.describe(), recipe.numerics())
+        return Entrant(recipe, digest(*made_from, content))
 
     def choose_finalists(self, results: Sequence[Scored], original: Scored) -> list[Scored]:
         """From the search rows alone, before the holdout is looked at."""
         schedule = self.schedule
-        hopefuls = schedule.hopefuls(results, original)
+        hopefuls = [
+            each
+            for each in schedule.hopefuls(results, original)
+            if not (each.recipe.is_cut and self.bench.builder.unbuilt(each.recipe))
+        ]
         chosen = schedule.finalists(hopefuls, original, schedule.budget.left_s)
         spare_s = (
             schedule.budget.left_s - schedule.walk_s(chosen) - schedule.finish_s(chosen, original)
@@ -100,13 +107,17 @@ class Examiner:
         self.ledger.store(self._key(entrant), verdict)
         return verdict
 
-    def race(self, entrants: Sequence[Entrant], stint: Stint) -> Mapping[Entrant, Turns]:
+    def race(
+        self, entrants: Sequence[Entrant], stint: Stint, rows: Part
+    ) -> Mapping[Entrant, Turns]:
         """Leaves out any that does not load."""
         with contextlib.ExitStack() as stack:
             servers = {}
             for entrant in entrants:
                 with contextlib.suppress(SandboxError):
-                    server = stack.enter_context(self.bench.serve(entrant.recipe, entrant.load))
+                    server = stack.enter_context(
+                        self.bench.serve(entrant.recipe, entrant.load, rows)
+                    )
                     server.pause()
                     servers[entrant] = server
             turns = take_turns(list(servers.values()), stint) if servers else []
@@ -116,7 +127,8 @@ class Examiner:
         """Ordered by a timing in turns, on the scale of the search's own timings."""
         entrants = {self.entrant(each.recipe): each for each in tied}
         try:
-            raced = self.race(list(entrants), self.schedule.run_off_stint)
+            rows = self.bench.builder.bundle.search
+            raced = self.race(list(entrants), self.schedule.run_off_stint, rows)
         except SandboxError:
             return list(tied)
         typical = {

@@ -36,6 +36,21 @@ def hidden_harm(scoring: Scoring, outputs: Outputs, truth: Truth, floor: float) 
     return next(_harms(scoring, outputs, truth, 1 - floor), None)
 
 
+def differences(scoring: Scoring, outputs: Outputs, truth: Truth) -> dict[str, float]:
+    """How the raw outputs depart from the original's, which a score that holds does not show."""
+    scores, reference = outputs[scoring.output], truth.reference[scoring.output]
+    found = {"output_error": _error(scores, reference)}
+    if scoring.task == "classes":
+        decided, original = scoring.decisions(scores), scoring.decisions(reference)
+        found["top1_agreement"] = float(np.mean(decided == original))
+        labels = scoring.targets(truth)
+        gains = (decided == labels).astype(float) - (original == labels)
+        classes, counts = np.unique(labels, return_counts=True)
+        if changes := [gains[labels == each].mean() for each in classes[counts >= CLASS_ROWS]]:
+            found["worst_class_recall_change"] = float(min(changes))
+    return found
+
+
 def _harms(scoring: Scoring, outputs: Outputs, truth: Truth, allowed: float) -> Iterator[str]:
     scores, reference = outputs[scoring.output], truth.reference[scoring.output]
     if scoring.task == "classes":

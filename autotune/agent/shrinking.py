@@ -1,0 +1,197 @@
+"""Which smaller model to try next: cuts, cascades around them, then recovery."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.goal import Goal
+from autotune.recipe import Recipe
+from autotune.trial import Result, Scored, scored
+from autotune.workload.bundle import Facts
+
+# A cascade's first stage may add this much expected loss, in multiples of the allowed loss.
+# The first is what planning aims at; the others give the gate's walk a safer and a bolder step.
+RISKS = (0.5, 0.1, 1.25)
+WORTHWHILE = 0.97
+NEAR_TIE = 1.15
+FIRST_CUT_WITH_CASCADE, FIRST_CUT = 0.55, 0.1
+FIRST_DOWNSAMPLING = 0.5
+# Rounds of recovery, in rows that the original could run in their time.
+FIRST_ROUND_ROWS, USELESS_ROUND_ROWS = 15_000, 2500
+ROUND_S = range(3, 901)
+FRUITLESS_ROUNDS = 3
+
+Move = tuple[Recipe, str]
+
+
+@dataclass(frozen=True)
+class Ladders:
+    """The values that the space allows, in rising order."""
+
+    pruning: Sequence[float]
+    downsampling: Sequence[float]
+    escalation: Sequence[float]
+    recovery: bool
+
+
+class Shrinker:
+    def __init__(
+        self, ladders: Ladders, goal: Goal, facts: Facts, results: Sequence[Result]
+    ) -> None:
+        self._ladders = ladders
+        self._goal = goal
+        self._facts = facts
+        self._build_s: dict[object, float] = {}
+        for result in results:
+            family = (result.recipe.runtime, result.recipe.quantization)
+            if not result.recipe.is_cut:
+                self._build_s[family] = max(result.build_s, self._build_s.get(family, 0))
+        fastest: dict[Recipe, Scored] = {}
+        for each in sorted(scored(results), key=self._cost):
+            fastest.setdefault(each.recipe.numerics(), each)
+        self._variants = [each for each in fastest.values() if not each.recipe.fallback]
+        self._whole = [e for e in self._variants if not e.recipe.is_cut and goal.has_hope(e)]
+        self._ranked = sorted(
+            (each for each in self._variants if self._promise(each) < math.inf), key=self._promise
+        )
+
+    def cascades(self) -> Iterator[Move]:
+        """Around the most promising first stage, if that beats every whole model."""
+        for first in [each for each in self._ranked if each.recipe.is_cut][:1]:
+            for second in self._fallbacks(first):
+                for risk in RISKS:
+                    share = self._escalation(first, risk)
+                    cost = self._cost(first) + (share or 0) * self._cost(second)
+                    if share and cost < WORTHWHILE * self._cost(second):
+                        fallback = replace(second.recipe.numerics(), batch_size=1)
+                        recipe = replace(first.recipe, escalation=share, fallback=fallback)
+                        yield recipe, f"passes on the unsure rows of {first.recipe}"
+
+    def cuts(self) -> Iterator[Move]:
+        """A first guess, then a step at a time from the most promising cut."""
+        if not self._whole:
+            return
+        ladders, carrier = self._ladders, self._carrier()
+        unrecovered = [each for each in self._ranked if not each.recipe.recovery]
+        best = unrecovered[0].recipe if unrecovered else carrier
+        pruning = FIRST_CUT_WITH_CASCADE if self._cascading else FIRST_CUT
+        guesses = [replace(carrier, pruning=_nearest(ladders.pruning, pruning))]
+        if self._cascading:
+            first = _nearest(ladders.downsampling, FIRST_DOWNSAMPLING)
+            guesses.insert(0, replace(carrier, downsampling=first))
+        moves = [] if best.is_cut else [(recipe, "a first cut") for recipe in guesses]
+        start = carrier.with_cuts_of(best)
+        for direction, name in itertools.product((1, -1), ("downsampling", "pruning")):
+            value: Any = _step(getattr(ladders, name), getattr(start, name), direction)
+            if value is not None:
+                moves.append((replace(start, **{name: value}), f"another {name} for {start}"))
+        known = {_cuts(each.recipe) for each in self._variants}
+        for recipe, reason in moves:
+            if _cuts(recipe) not in known and not self.rules_out(recipe, cascading=True):
+                yield recipe, reason
+
+    def transplants(self) -> Iterator[Move]:
+        """The best cut, in the other ways of running that are about as good."""
+        for best in [each for each in self._ranked[:1] if each.recipe.is_cut]:
+            for whole in self._near_ties():
+                if whole.recipe.runtime != best.recipe.runtime:
+                    yield whole.recipe.with_cuts_of(best.recipe), "the best cut on another runtime"
+
+    def recoveries(self, seconds_left: float, tried: Collection[Recipe]) -> Iterator[Move]:
+        """Deeper while that pays, and longer where it did not."""
+        if not self._ladders.recovery or not self._whole:
+            return
+        best = self._ranked[0]
+        later = [
+            each
+            for each in self._variants
+            if each.recipe.recovery_s > best.recipe.recovery_s
+            and each.recipe.pruning >= best.recipe.pruning
+        ]
+        if len(later) >= FRUITLESS_ROUNDS:
+            return
+        start = best.recipe if best.recipe.is_cut else self._carrier()
+        deeper = _step(self._ladders.pruning, start.pruning, 1)
+        targets = [(start, deeper)] if deeper else []
+        if start.is_cut:  # a lower resolution wants adapting to before anything else
+            adapt = start.downsampling and not start.recovery
+            targets.insert(0 if adapt else len(targets), (start, start.pruning))
+        if later:
+            nearest = min(later, key=lambda each: (each.quality.regret(), each.quality.drift))
+            targets.insert(1, (nearest.recipe, nearest.recipe.pruning))
+        # What follows a round, and a cascade or two around it, must fit as well.
+        spare_s = seconds_left - 2 * self._building_s(start) - 0.02 * seconds_left
+        attempts = {(each.recovery[:-1], each.pruning) for each in tried if each.recovery}
+        for parent, ratio in targets:
+            wanted_s = max(FIRST_ROUND_ROWS * self._facts.row_s, 2 * parent.recovery_s, ROUND_S[0])
+            seconds = int(min(wanted_s, ROUND_S[-1], spare_s))
+            useful = seconds >= max(ROUND_S[0], USELESS_ROUND_ROWS * self._facts.row_s)
+            if useful and (parent.recovery, ratio) not in attempts:
+                rounds = (*parent.recovery, (ratio, seconds))
+                yield replace(parent, pruning=ratio, recovery=rounds), f"recovers from {parent}"
+
+    def rules_out(self, recipe: Recipe, cascading: bool = False) -> bool:
+        """Whether it cuts as deep as a cut that lost too much."""
+        return any(
+            recipe.pruning >= each.recipe.pruning
+            and recipe.downsampling >= each.recipe.downsampling
+            for each in self._variants
+            if each.recipe.is_cut
+            and not each.recipe.recovery
+            and not self._goal.has_hope(each)
+            and not (cascading and each in self._ranked)
+        )
+
+    @property
+    def _cascading(self) -> bool:
+        return any(self._ladders.escalation)
+
+    def _cost(self, result: Scored) -> float:
+        return self._goal.cost(result.measurement)
+
+    def _near_ties(self) -> list[Scored]:
+        return [e for e in self._whole if self._cost(e) <= NEAR_TIE * self._cost(self._whole[0])]
+
+    def _carrier(self) -> Recipe:
+        """The whole model that cuts are tried on: of the best, the quickest to build."""
+        if self._ranked and self._ranked[0].recipe.is_cut:
+            return self._ranked[0].recipe.uncut()
+        return min((each.recipe for each in self._near_ties()), key=self._building_s)
+
+    def _building_s(self, recipe: Recipe) -> float:
+        return self._build_s.get((recipe.runtime, recipe.quantization), 0)
+
+    def _fallbacks(self, first: Scored) -> list[Scored]:
+        """The fastest whole model, and a safer one if that one uses up much of the allowance."""
+        whole = [each for each in self._whole if each.recipe.runtime == first.recipe.runtime]
+        safe = [e for e in whole if e.quality.regret() <= RISKS[0] * self._goal.allowed_loss]
+        return list(dict.fromkeys([*whole[:1], *safe[:1]]))
+
+    def _escalation(self, first: Scored, risk: float) -> float | None:
+        """The least share that is safe enough."""
+        limit = risk * self._goal.allowed_loss
+        shares = (0.0, *self._ladders.escalation)
+        return next((share for share in shares if first.quality.regret(share) <= limit), None)
+
+    def _promise(self, result: Scored) -> float:
+        """What it would cost once it is safe enough, in a cascade if need be."""
+        if not result.recipe.is_cut or not result.quality.regrets:
+            return self._cost(result) if self._goal.has_hope(result) else math.inf
+        share, fallbacks = self._escalation(result, RISKS[0]), self._fallbacks(result)
+        if share is None or (share and not fallbacks):
+            return math.inf
+        return self._cost(result) + (share * self._cost(fallbacks[0]) if share else 0)
+
+
+def _cuts(recipe: Recipe) -> Recipe:
+    return Recipe().with_cuts_of(recipe)
+
+
+def _nearest(ladder: Sequence[float], wanted: float) -> float:
+    return min(filter(None, ladder), key=lambda value: abs(value - wanted), default=0.0)
+
+
+def _step(ladder: Sequence[float], value: float, direction: int) -> float | None:
+    return next((each for each in ladder[::direction] if (each - value) * direction > 0), None)

@@ -1,0 +1,66 @@
+"""New inputs from the user's rows. The original labels them, so they need not make sense."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+SWAPPED_WORDS = 0.15
+SMALLEST_SIDE = 0.6  # of a crop, as a share of the image's
+LEAST_IMAGE_SIDE = 8
+
+
+def augment(rows: Any, generator: np.random.Generator) -> Any:
+    """`rows` is what `predict` takes: texts, an array or a dict of arrays."""
+    if isinstance(rows, list):
+        return _texts(rows, generator)
+    if isinstance(rows, dict):
+        return {name: augment(array, generator) for name, array in rows.items()}
+    if rows.dtype.kind != "f":
+        return rows
+    if rows.ndim == 4 and min(rows.shape[2:]) >= LEAST_IMAGE_SIDE:
+        rows = np.stack([_crop(image, generator) for image in rows])
+    return _blend(rows, generator)
+
+
+def _texts(texts: list[str], generator: np.random.Generator) -> list[str]:
+    # Scripts without spaces are cut between characters.
+    spaced = sum(text.count(" ") for text in texts) * 20 >= sum(map(len, texts))
+    rows = [text.split() if spaced else list(text) for text in texts]
+    vocabulary = [word for words in rows for word in words]
+
+    def span(words: list[str]) -> list[str]:
+        length = int(generator.integers(len(words) // 3, len(words), endpoint=True))
+        start = int(generator.integers(0, len(words) - length, endpoint=True))
+        return words[start : start + max(length, 1)]
+
+    def change(words: list[str]) -> list[str]:
+        kind = generator.integers(3)
+        if kind == 0:
+            return span(words)
+        if kind == 1:
+            other = rows[generator.integers(len(rows))]
+            return words[: len(words) // 2] + other[len(other) // 2 :]
+        swapped = generator.random(len(words)) < SWAPPED_WORDS
+        return [
+            vocabulary[generator.integers(len(vocabulary))] if swap else word
+            for word, swap in zip(words, swapped, strict=True)
+        ]
+
+    return [(" " if spaced else "").join(change(words)) for words in rows]
+
+
+def _crop(image: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    sides = np.array(image.shape[1:])
+    height, width = (sides * generator.uniform(SMALLEST_SIDE, 1, 2)).round().astype(int)
+    top, left = generator.integers(0, sides - (height, width), endpoint=True)
+    window = torch.from_numpy(image[None, :, top : top + height, left : left + width].copy())
+    resized = nn.functional.interpolate(window, image.shape[1:], mode="bilinear")[0].numpy()
+    return resized[..., ::-1] if generator.random() < 0.5 else resized
+
+
+def _blend(rows: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Mostly a little of another row, which reaches the space between classes."""
+    shares = generator.beta(0.3, 1.5, (len(rows), *[1] * (rows.ndim - 1))).astype(rows.dtype)
+    return np.asarray(rows + shares * (rows[generator.permutation(len(rows))] - rows))

@@ -1,0 +1,157 @@
+"""Recovery: a compressed model learns the original's hidden states and outputs again."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from autotune.compress.parts import Feed, hooked
+from autotune.workload.adapters import flatten
+
+STEP_SIZE = 1.5e-3  # at its peak, as a share of each tensor's typical weight
+WARM_UP_SHARE = 0.05
+TEMPERATURE = 2.0
+REPLAYED_SHARE = 0.3  # of the steps, which reuse a lesson and so need no teacher
+KEPT_LESSONS_BYTES = 500e6
+CHECKED_LESSONS = 4
+
+
+@dataclass(frozen=True)
+class Lesson:
+    feed: Feed
+    outputs: list[torch.Tensor]
+    hidden: dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Course:
+    teacher: nn.Module
+    feeds: Iterator[Feed]  # without end
+    classes: bool  # the first output holds logits
+    seconds: float
+    device: str = "cpu"
+    bf16: bool = False
+    clock: Callable[[], float] = time.monotonic
+
+
+def recover(student: nn.Module, course: Course) -> nn.Module:
+    """Both stay in eval mode: dropout is not learnt, and BatchNorm keeps its statistics."""
+    teacher = course.teacher.to(course.device).requires_grad_(False)
+    student.to(course.device)
+    if course.bf16:  # or autocast would convert its weights at every step
+        for layer in teacher.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                layer.bfloat16()
+    blocks = _blocks(teacher)
+    run = partial(_run, blocks=blocks, course=course)
+    checks = [run(teacher, next(course.feeds)) for _ in range(CHECKED_LESSONS)]
+
+    def checked_loss() -> float:
+        with torch.no_grad():
+            return sum(float(_loss(run(student, each.feed), each, course)) for each in checks)
+
+    before = checked_loss(), {name: each.clone() for name, each in student.state_dict().items()}
+    optimizer = _optimizer(student)
+    lessons = _lessons(lambda: run(teacher, next(course.feeds)))
+    started = course.clock()
+    while (done := (course.clock() - started) / course.seconds) < 1:
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak"] * min(done / WARM_UP_SHARE + 0.1, 1 - done)
+        lesson = next(lessons)
+        _loss(run(student, lesson.feed), lesson, course).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if not checked_loss() < before[0]:
+        student.load_state_dict(before[1])
+    return student.cpu()
+
+
+def _blocks(teacher: nn.Module) -> list[str]:
+    """The outermost modules that repeat in a list."""
+    names: list[str] = []
+    for name, module in teacher.named_modules():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not name.startswith(tuple(names)):
+            kinds = [type(child) for child in module if next(child.children(), None) is not None]
+            names += [
+                f"{name}.{key}."
+                for key, child in module.named_children()
+                if kinds.count(type(child)) > 1
+            ]
+    return [name.removesuffix(".") for name in names]
+
+
+def _run(model: nn.Module, feed: Feed, blocks: list[str], course: Course) -> Lesson:
+    hidden: dict[str, torch.Tensor] = {}
+
+    def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        state = output if isinstance(output, torch.Tensor) else next(iter(flatten(output).values()))
+        hidden[name] = state.clone()  # later code may change it in place
+
+    handles = [model.get_submodule(n).register_forward_hook(partial(keep, n)) for n in blocks]
+    with hooked(handles), torch.autocast(course.device, torch.bfloat16, enabled=course.bf16):
+        outputs = model(*(each.to(course.device, copy=True) for each in feed))
+    return Lesson(feed, [each.float() for each in outputs if each.is_floating_point()], hidden)
+
+
+def _lessons(teach: Callable[[], Lesson]) -> Iterator[Lesson]:
+    generator = np.random.default_rng(0)
+    kept: list[Lesson] = []
+    while True:
+        lesson = teach()
+        yield lesson
+        size = sum(each.nbytes for each in [*lesson.feed, *lesson.hidden.values()])
+        kept.append(lesson)
+        if len(kept) * size > KEPT_LESSONS_BYTES:
+            kept.pop(generator.integers(len(kept)))
+        while kept and generator.random() < REPLAYED_SHARE:
+            yield kept[generator.integers(len(kept))]
+
+
+def _loss(found: Lesson, taught: Lesson, course: Course) -> torch.Tensor:
+    losses = list(map(_relative_error, found.outputs, taught.outputs))
+    if course.classes and found.outputs[0].shape[-1] > 1:
+        ours, theirs = ((each.outputs[0] / TEMPERATURE).log_softmax(-1) for each in (found, taught))
+        losses.append((theirs.exp() * (theirs - ours)).sum(-1).mean() * TEMPERATURE)
+    hidden = [
+        _relative_error(*pair)
+        for name, state in found.hidden.items()
+        if (pair := _comparable(state, taught.hidden[name]))
+    ]
+    losses += [each / len(hidden) for each in hidden]
+    return torch.stack(losses).sum()
+
+
+def _comparable(state: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:
+    """Of a smaller image, only the means over all places match."""
+    pair = [state, target]
+    if state.shape != target.shape and state.ndim > 2:
+        pair = [each.mean((2, 3) if each.ndim == 4 else 1) for each in pair]
+    return pair if pair[0].shape == pair[1].shape else []
+
+
+def _relative_error(found: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    target = target.float()
+    spread = (target - target.mean(0)).square().mean() + 1e-3 * target.square().mean()
+    return nn.functional.mse_loss(found.float(), target) / spread.clamp(min=1e-12)
+
+
+def _optimizer(student: nn.Module) -> torch.optim.Optimizer:
+    """Embedding tables stay: they are large, and a sample touches few of their rows."""
+    student.requires_grad_(True)
+    for layer in student.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.requires_grad_(False)
+    groups = [
+        {
+            "params": [each],
+            "peak": STEP_SIZE * min(max(float(each.detach().std(correction=0)), 0.02), 0.2),
+        }
+        for each in student.parameters()
+        if each.requires_grad
+    ]
+    return torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)

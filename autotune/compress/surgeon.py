@@ -1,0 +1,88 @@
+"""The order in which a part's channels go, and the least-squares repair of what stays.
+
+This is the Optimal Brain Surgeon on whole channels, as in ZipLM and OSSCAR.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from autotune.compress.parts import Part
+from autotune.compress.survey import Evidence
+
+RIDGE = 1e-3
+MAX_STEPS = 48
+# Vector kernels waste the rest of a partly filled block.
+BLOCKS = {512: 64, 64: 16, 32: 8, 0: 1}  # by the least width that each applies to
+
+
+@dataclass(frozen=True)
+class Ranking:
+    order: torch.Tensor  # of the channels, the first to go first
+    damage: dict[int, float]  # to the model's outputs, by the width that stays
+    seconds: float
+    mean: torch.Tensor
+    covariance: torch.Tensor
+
+
+def rank(part: Part, evidence: Evidence, seconds: float) -> Ranking:
+    moments = evidence.moments.double()
+    moments /= moments[-1, -1].clamp(min=1e-30)
+    mean = moments[-1, :-1]
+    covariance = moments[:-1, :-1] - torch.outer(mean, mean)
+    variances = covariance.diagonal()
+    variances += RIDGE * (variances + variances.mean()) + 1e-5 * mean.square() + 1e-12
+
+    strengths, directions = torch.linalg.eigh(evidence.sensitivity.double())
+    metric = directions * (strengths.clamp(min=0) + RIDGE * strengths.mean()).sqrt()
+    weights = torch.einsum("oe,ocp->epc", metric, part.outgoing.double()).flatten(0, 1)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+
+    left, order, damage = torch.arange(part.width), [], {part.width: 0.0}
+    step = _step(part)
+    while len(left):
+        going = _least_needed(weights, inverse, part.together, len(left) % step or step)
+        staying = torch.ones(len(left), dtype=torch.bool).index_fill(0, going, False)
+        factor = torch.linalg.cholesky(inverse[going][:, going])
+        lost = torch.linalg.solve_triangular(factor, weights[:, going].T, upper=False)
+        shared = torch.linalg.solve_triangular(factor, inverse[going][:, staying], upper=False)
+        weights = weights[:, staying].addmm_(lost.T, shared, alpha=-1)
+        inverse = inverse[staying][:, staying].addmm_(shared.T, shared, alpha=-1)
+        damage[len(left) - len(going)] = damage[len(left)] + float(lost.square().sum())
+        order.append(left[going])
+        left = left[staying]
+    return Ranking(torch.cat(order), damage, seconds, mean.float(), covariance.float())
+
+
+def _step(part: Part) -> int:
+    if part.together > 1:
+        return part.together
+    block = next(block for least, block in BLOCKS.items() if part.width >= least)
+    return block * -(-part.width // (block * MAX_STEPS))
+
+
+def _least_needed(
+    weights: torch.Tensor, inverse: torch.Tensor, together: int, count: int
+) -> torch.Tensor:
+    if together == 1:
+        return (weights.square().sum(0) / inverse.diagonal()).argsort()[:count]
+
+    def loss(head: torch.Tensor) -> float:
+        gram = weights[:, head].T @ weights[:, head]
+        return float(torch.linalg.solve(inverse[head][:, head], gram).trace())
+
+    return min(torch.arange(len(inverse)).split(together), key=loss)
+
+
+def repair(
+    part: Part, ranking: Ranking, width: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The channels kept, the consumer's weights for them, and the shift of its bias."""
+    removed, kept = ranking.order.tensor_split([part.width - width])
+    kept = kept.sort().values
+    rows = ranking.covariance[kept].double()
+    mixture = torch.linalg.solve(rows[:, kept], rows[:, removed]).float()
+    gone = part.outgoing[:, removed]
+    unexplained = ranking.mean[removed] - ranking.mean[kept] @ mixture
+    weights = part.outgoing[:, kept] + torch.einsum("orp,kr->okp", gone, mixture)
+    return kept, weights, gone.sum(dim=2) @ unexplained

@@ -1,0 +1,180 @@
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers
+from torch import nn
+
+from autotune.compress import recover as recovery
+from autotune.compress.augment import augment
+from autotune.compress.downsample import downsample
+from autotune.compress.layers import Constant
+from autotune.compress.prune import prune, rank_parts
+from autotune.workload.adapters import Flat, Logits
+from tests import hub
+from tests.samples import shapes
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def flat(model, keywords=None):
+    module = Flat(model, keywords).eval()
+    module.output_names = [""]
+    return module
+
+
+def weights(module):
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def pruned(module, ratio, *inputs, classes=False):
+    example, module = [each[:3] for each in inputs], copy.deepcopy(module)
+    return prune(module, ratio, example, rank_parts(module, example, [inputs] * 3, classes))
+
+
+def error(module, original, *inputs):
+    with torch.no_grad():
+        [found], [expected] = module(*inputs), original(*inputs)
+    return float((found - expected).norm() / (expected - expected.mean(0)).norm())
+
+
+def bert():
+    sizes = hub.SIZES | {"num_attention_heads": 4, "initializer_range": 0.2}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=20, **sizes))
+    return flat(Logits(model), ["input_ids"]), torch.randint(1, 20, (200, 9))
+
+
+def timm_vit():
+    model = timm.models.VisionTransformer(32, 4, num_classes=3, embed_dim=32, depth=2, num_heads=4)
+    return flat(model), torch.randn(16, 3, 32, 32)
+
+
+def hub_vit():
+    config = transformers.ViTConfig(image_size=32, patch_size=4, num_labels=3, **hub.SIZES)
+    model = Logits(transformers.ViTForImageClassification(config))
+    return flat(model, ["pixel_values"]), torch.randn(16, 3, 32, 32)
+
+
+def resnet():
+    model = timm.models.ResNet(
+        timm.models.resnet.BasicBlock, (1, 1, 1, 1), 3, channels=(16,) * 4, zero_init_last=False
+    )
+    return flat(model), torch.randn(16, 3, 64, 64)
+
+
+def test_tensors_shrink_and_answers_survive():
+    original = flat(shapes.model())
+    images = torch.from_numpy(shapes.bars(400, seed=1)[0])
+    smaller = pruned(original, 0.6, images[:200], classes=True)
+    assert weights(smaller) < 0.6 * weights(original)
+    [found], [expected] = smaller(images[200:]), original(images[200:])
+    assert (found.argmax(1) == expected.argmax(1)).float().mean() > 0.95
+
+
+def test_channels_that_the_others_determine_cost_nothing():
+    original = flat(nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 2, bias=False)))
+    rows = torch.randn(100, 4)
+    smaller = pruned(original, 0.4, rows)
+    assert smaller.model[0].weight.shape == (32, 4)
+    assert error(smaller, original, rows) < 0.01
+
+
+@pytest.mark.parametrize("build", [bert, timm_vit, hub_vit, resnet])
+def test_a_deeper_cut_is_smaller_and_runs_on_other_rows(build):
+    original, rows = build()
+    shallow, deep = (pruned(original, ratio, rows) for ratio in (0.2, 0.7))
+    assert weights(deep) < weights(shallow) < weights(original)
+    assert deep(rows[:5])[0].shape == original(rows[:5])[0].shape
+
+
+def test_the_head_and_the_branch_that_do_nothing_go_first():
+    original, rows = bert()
+    first, second = original.model.model.bert.encoder.layer
+    with torch.no_grad():
+        first.attention.output.dense.weight[:, 8:16] = 0
+        second.output.dense.weight.zero_()
+    for ratio in np.arange(0.05, 0.6, 0.03):  # the parts' shares of the time are measured
+        smaller = pruned(original, ratio, rows)
+        first, second = smaller.model.model.bert.encoder.layer
+        if isinstance(second.output.dense, Constant) and first.attention.self.key.out_features < 32:
+            break
+    assert isinstance(second.output.dense, Constant)
+    assert first.attention.self.key.out_features == 24
+    assert error(smaller, original, rows) < 0.2
+
+
+class FixedWidth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.split, self.join = nn.Linear(8, 32), nn.Linear(32, 8)
+        self.up, self.down = nn.Linear(8, 64), nn.Linear(64, 8)
+
+    def forward(self, x):
+        x = x + self.join(self.split(x).view(-1, 4, 8).softmax(-1).flatten(1))
+        return x + self.down(self.up(x).relu())
+
+
+def test_a_width_that_the_code_fixes_is_left_as_it_was():
+    original = flat(FixedWidth())
+    smaller = pruned(original, 0.4, torch.randn(50, 8)).model
+    assert torch.equal(smaller.join.weight, original.model.join.weight)
+    assert (smaller.split.out_features, smaller.up.out_features) == (32, 32)
+
+
+def test_a_model_with_nothing_to_prune_says_so():
+    with pytest.raises(ValueError, match="no neurons, heads or channels"):
+        pruned(flat(nn.Sequential(nn.Linear(4, 2))), 0.5, torch.randn(5, 4))
+
+
+@pytest.mark.parametrize("build", [timm_vit, hub_vit, resnet])
+def test_downsampling_takes_the_same_images_and_computes_on_fewer_pixels(build):
+    original, images = build()
+    smaller = downsample(copy.deepcopy(original), 0.5, [[images]], classes=True)
+    seen = []
+    first = next(layer for layer in smaller.modules() if isinstance(layer, nn.Conv2d))
+    first.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    assert smaller(images)[0].shape == original(images)[0].shape
+    assert 0.4 < seen[0] / images.numel() < 0.6
+
+
+def test_a_model_of_one_image_size_says_so():
+    fixed = flat(nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 2)))
+    with pytest.raises(ValueError, match="smaller images"):
+        downsample(fixed, 0.5, [[torch.randn(4, 3, 32, 32)]], classes=True)
+
+
+def course(teacher, steps):
+    feeds = ([torch.randint(1, 20, (32, 9))] for _ in itertools.count())
+    return recovery.Course(copy.deepcopy(teacher), feeds, True, steps, clock=itertools.count().__next__)
+
+
+def test_recovery_brings_a_cut_closer_to_the_original():
+    original, rows = bert()
+    smaller, unseen = pruned(original, 0.5, rows), torch.randint(1, 20, (500, 9))
+    before = error(smaller, original, unseen)
+    assert error(recovery.recover(smaller, course(original, 300)), original, unseen) < 0.9 * before
+
+
+def test_recovery_that_does_harm_is_undone(monkeypatch):
+    monkeypatch.setattr(recovery, "STEP_SIZE", 100)
+    original, rows = bert()
+    smaller = pruned(original, 0.1, rows)
+    assert error(recovery.recover(copy.deepcopy(smaller), course(original, 5)), smaller, rows) == 0
+
+
+def test_augmentation_keeps_the_form_of_the_rows():
+    generator = np.random.default_rng(0)
+    texts = [*hub.sentences(50), ""]
+    changed = augment(texts, generator)
+    assert len(changed) == len(texts) and sum(map(str.__ne__, texts, changed)) > 25
+    arrays = {"image": shapes.bars(9, seed=0)[0], "site": np.arange(9)}
+    changed = augment(arrays, generator)
+    assert np.array_equal(changed["site"], arrays["site"])
+    assert (changed["image"].shape, changed["image"].dtype) == ((9, 1, 8, 8), np.float32)
+    assert not np.allclose(changed["image"], arrays["image"])
