@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-Quantization = Literal["none", "dynamic", "static"]
+Quantization = Literal["none", "dynamic", "static", "int4"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Round = tuple[float, int]  # the ratio pruned to, and the seconds of recovery that followed
 
@@ -70,7 +70,7 @@ class Recipe:
 
     @property
     def arithmetic(self) -> str:
-        words = [] if self.quantization == "none" else [f"int8-{self.quantization}"]
+        words = {"none": [], "int4": ["int4"]}.get(self.quantization, [f"int8-{self.quantization}"])
         if self.quantization == "none" or self.precision != "fp32":
             words.append(self.precision)
         return " ".join([*words, *(["fused"] if self.fusion else [])])

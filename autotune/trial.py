@@ -92,11 +92,14 @@ class Bench:
     def settings(self, recipe: Recipe) -> Settings:
         return self.builder.settings(recipe, self.tuned_batches)
 
-    def build(self, recipe: Recipe) -> None:
-        if self.builder.unbuilt(recipe):
-            timeout_s = self.confines.timeout_s + self.builder.recovery_left_s(recipe)
-            with Sandbox(replace(self.confines, timeout_s=timeout_s)) as sandbox:
-                sandbox.call(self.builder.build, recipe)
+    def build(self, recipe: Recipe) -> float:
+        """Returns the CPU seconds that it took, in which pauses for others do not count."""
+        if not self.builder.unbuilt(recipe):
+            return 0.0
+        timeout_s = self.confines.timeout_s + self.builder.recovery_left_s(recipe)
+        with Sandbox(replace(self.confines, timeout_s=timeout_s)) as sandbox:
+            sandbox.call(self.builder.build, recipe)
+            return sandbox.call(time.process_time)
 
     @contextmanager
     def serve(
@@ -119,9 +122,9 @@ def run_trial(bench: Bench, recipe: Recipe, known: Quality | None = None) -> Res
     started = time.monotonic()
     result = Result(recipe)
     try:
-        bench.build(recipe)
+        build_s = bench.build(recipe)
         artifact_mb = folder_mb(bench.builder.artifact(recipe))
-        result = replace(result, artifact_mb=artifact_mb, build_s=time.monotonic() - started)
+        result = replace(result, artifact_mb=artifact_mb, build_s=build_s)
         # Scoring holds the host too: it uses every core, and spinning threads share badly.
         with bench.serve(recipe) as server, lock.exclusive(bench.confines.deadline):
             measurement = _measure(bench, server)

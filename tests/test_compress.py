@@ -46,7 +46,9 @@ def error(module, original, *inputs):
 
 def bert():
     sizes = hub.SIZES | {"num_attention_heads": 4, "initializer_range": 0.2}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=20, **sizes))
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(vocab_size=20, **sizes)
+    )
     return flat(Logits(model), ["input_ids"]), torch.randint(1, 20, (200, 9))
 
 
@@ -151,7 +153,9 @@ def test_a_model_of_one_image_size_says_so():
 
 def course(teacher, steps):
     feeds = ([torch.randint(1, 20, (32, 9))] for _ in itertools.count())
-    return recovery.Course(copy.deepcopy(teacher), feeds, True, steps, clock=itertools.count().__next__)
+    return recovery.Course(
+        copy.deepcopy(teacher), feeds, True, steps, clock=itertools.count().__next__
+    )
 
 
 def test_recovery_brings_a_cut_closer_to_the_original():

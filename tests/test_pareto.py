@@ -23,8 +23,8 @@ def test_the_front_is_exactly_the_undominated_points(points):
 
 @given(st.lists(st.builds(scored, st.floats(0.1, 20), st.floats(0, 1)), max_size=25))
 def test_finalists_get_riskier_and_faster(results):
-    chosen = pareto.finalists(results, cost, ceiling=10)
-    assert len(chosen) <= pareto.MAX_FINALISTS
+    chosen = pareto.finalists(results, cost, ceiling=10, allowed_loss=0.01, most=3)
+    assert sum(not each.quality.exact for each in chosen) <= 3
     assert all(cost(each) < 10 for each in chosen)
     assert bool(chosen) or all(cost(each) > 7 for each in results)
     for safer, riskier in pairwise(chosen):

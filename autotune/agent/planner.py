@@ -25,6 +25,11 @@ _CONVOLUTION_OPENING = [
     ("onnxruntime", "none", "fp32"),
     ("openvino", "none", "bf16"),
 ]
+_MEMORY_OPENING = [
+    ("onnxruntime", "dynamic", "fp32"),
+    ("onnxruntime", "int4", "fp32"),
+    ("onnxruntime", "none", "fp32"),
+]
 _GPU_OPENING = [("torch", "none", "fp16"), ("torch", "none", "bf16"), ("torch", "none", "fp32")]
 _OUTSIDERS = [("openvino", "none", "fp32"), ("openvino", "dynamic", "fp32")]
 _TUNABLE = ("precision", "streams", "batch_size", "threads", "fusion")
@@ -55,10 +60,12 @@ class Planner:
         self._goal = goal
         self._builder = builder
         self._sample = sample
-        self._sampled: set[Recipe] = set()
+        self._long_shots: set[Recipe] = set()
         self._steps = cache(lambda recipe: {folder.name for folder in builder.folders(recipe)})
         linear = builder.bundle.facts.linear_share > 0.5
         on_cpu = _LINEAR_OPENING if linear else _CONVOLUTION_OPENING
+        if linear and goal.objective == "memory":
+            on_cpu = _MEMORY_OPENING
         self._opening = self._usual(_GPU_OPENING if builder.hardware.gpu else on_cpu)
         self._outsiders = self._usual(_OUTSIDERS)
 
@@ -84,33 +91,40 @@ class Planner:
             return is_open(recipe) and being_built.isdisjoint(builder.unbuilt(recipe))
 
         shrinker = Shrinker(self._ladders, self._goal, builder.bundle.facts, results)
-        moves: list[Move] = [
+        likely: list[Move] = [
             *((each, "interrupted earlier") for each in interrupted),
             *((each, "a usual winner") for each in self._opening),
         ]
-        # Timings pause builds, so nothing is tuned while a likelier winner is being built.
-        if not any(recipe in self._opening and builder.unbuilt(recipe) for recipe in running):
-            moves += [*shrinker.cascades(), *self._neighbours(leaders)]
         # A cut is judged against the best whole model, which must be known first.
         if set(running).isdisjoint(self._opening):
-            moves += [*shrinker.cuts(), *shrinker.transplants()]
-        moves += [(each, "an occasional winner") for each in self._outsiders]
-        if not running:
-            moves += shrinker.recoveries(seconds_left, tried)
-        for recipe, reason in moves:
-            if ready(recipe) and (
-                not (recovery_s := builder.recovery_left_s(recipe))
-                or (not running and recovery_s < seconds_left)
-            ):
-                return Proposal(recipe, reason)
-        if not self._sampled.issuperset(running):
+            whole = [each for each in leaders[:1] if not each.recipe.is_cut]
+            likely += [*shrinker.cascades(), *self._neighbours(whole)]
+            likely += [*shrinker.transplants(), *shrinker.cuts()]
+        # Timings pause builds, so long shots wait until nothing likelier is running.
+        idle = self._long_shots.issuperset(running)
+        long_shots: list[Move] = [
+            *self._neighbours(leaders),
+            *((each, "an occasional winner") for each in self._outsiders),
+        ]
+        recoveries = list(shrinker.recoveries(seconds_left, tried))
+        for move in [*likely, *(long_shots if idle else ()), *recoveries]:
+            if ready(recipe := move[0]):
+                if recovery_s := builder.recovery_left_s(recipe):
+                    if recovery_s > seconds_left:
+                        continue
+                    if running:
+                        return None
+                elif move not in likely:
+                    self._long_shots.add(recipe)
+                return Proposal(*move)
+        if not idle:
             return None
         candidates = [
             each for each in self._recipes if not shrinker.rules_out(each) and ready(each)
         ]
         if not candidates:
             return None
-        self._sampled.add(recipe := self._sample(candidates))
+        self._long_shots.add(recipe := self._sample(candidates))
         return Proposal(recipe, "chosen by the sampler")
 
     def _usual(self, families: Sequence[tuple[str, str, str]]) -> list[Recipe]:

@@ -15,7 +15,8 @@ from autotune.workload.bundle import Facts
 # The first is what planning aims at; the others give the gate's walk a safer and a bolder step.
 RISKS = (0.5, 0.1, 1.25)
 WORTHWHILE = 0.97
-NEAR_TIE = 1.15
+LEAST_SAVING = 0.3  # cost falls at least as this power of the work that is left
+NEAR_TIE, RIVAL = 1.15, 1.4  # in cost, to the best whole model
 FIRST_CUT_WITH_CASCADE, FIRST_CUT = 0.55, 0.1
 FIRST_DOWNSAMPLING = 0.5
 # Rounds of recovery, in rows that the original could run in their time.
@@ -45,8 +46,8 @@ class Shrinker:
         self._facts = facts
         self._build_s: dict[object, float] = {}
         for result in results:
-            family = (result.recipe.runtime, result.recipe.quantization)
             if not result.recipe.is_cut:
+                family = _family(result.recipe)
                 self._build_s[family] = max(result.build_s, self._build_s.get(family, 0))
         fastest: dict[Recipe, Scored] = {}
         for each in sorted(scored(results), key=self._cost):
@@ -63,7 +64,7 @@ class Shrinker:
             for second in self._fallbacks(first):
                 for risk in RISKS:
                     share = self._escalation(first, risk)
-                    cost = self._cost(first) + (share or 0) * self._cost(second)
+                    cost = self._steady_cost(first) + (share or 0) * self._cost(second)
                     if share and cost < WORTHWHILE * self._cost(second):
                         fallback = replace(second.recipe.numerics(), batch_size=1)
                         recipe = replace(first.recipe, escalation=share, fallback=fallback)
@@ -93,11 +94,13 @@ class Shrinker:
                 yield recipe, reason
 
     def transplants(self) -> Iterator[Move]:
-        """The best cut, in the other ways of running that are about as good."""
-        for best in [each for each in self._ranked[:1] if each.recipe.is_cut]:
-            for whole in self._near_ties():
-                if whole.recipe.runtime != best.recipe.runtime:
-                    yield whole.recipe.with_cuts_of(best.recipe), "the best cut on another runtime"
+        """The best cut, once in each rival way of running: runtimes gain unequally from it."""
+        cut = [each.recipe for each in self._ranked if each.recipe.is_cut]
+        known = {_family(each.recipe) for each in self._variants if each.recipe.is_cut}
+        for rival in self._within(RIVAL) if cut else ():
+            if _family(rival) not in known:
+                known.add(_family(rival))
+                yield rival.with_cuts_of(cut[0]), f"the cut of {cut[0]}, run another way"
 
     def recoveries(self, seconds_left: float, tried: Collection[Recipe]) -> Iterator[Move]:
         """Deeper while that pays, and longer where it did not."""
@@ -151,17 +154,19 @@ class Shrinker:
     def _cost(self, result: Scored) -> float:
         return self._goal.cost(result.measurement)
 
-    def _near_ties(self) -> list[Scored]:
-        return [e for e in self._whole if self._cost(e) <= NEAR_TIE * self._cost(self._whole[0])]
+    def _within(self, factor: float) -> list[Recipe]:
+        return [
+            e.recipe for e in self._whole if self._cost(e) <= factor * self._cost(self._whole[0])
+        ]
 
     def _carrier(self) -> Recipe:
         """The whole model that cuts are tried on: of the best, the quickest to build."""
         if self._ranked and self._ranked[0].recipe.is_cut:
             return self._ranked[0].recipe.uncut()
-        return min((each.recipe for each in self._near_ties()), key=self._building_s)
+        return min(self._within(NEAR_TIE), key=self._building_s)
 
     def _building_s(self, recipe: Recipe) -> float:
-        return self._build_s.get((recipe.runtime, recipe.quantization), 0)
+        return self._build_s.get(_family(recipe), 0)
 
     def _fallbacks(self, first: Scored) -> list[Scored]:
         """The fastest whole model, and a safer one if that one uses up much of the allowance."""
@@ -175,14 +180,37 @@ class Shrinker:
         shares = (0.0, *self._ladders.escalation)
         return next((share for share in shares if first.quality.regret(share) <= limit), None)
 
+    def _steady_cost(self, result: Scored) -> float:
+        """Short timings are noisier than a step of a ladder, but a deeper cut is no slower."""
+        recipe = result.recipe
+        return min(
+            self._cost(each) * (_work_left(recipe) / _work_left(each.recipe)) ** LEAST_SAVING
+            for each in self._variants
+            if each is result
+            or (
+                each.recipe.is_cut
+                and each.recipe.uncut().numerics() == recipe.uncut().numerics()
+                and each.recipe.pruning <= recipe.pruning
+                and each.recipe.downsampling <= recipe.downsampling
+            )
+        )
+
     def _promise(self, result: Scored) -> float:
         """What it would cost once it is safe enough, in a cascade if need be."""
         if not result.recipe.is_cut or not result.quality.regrets:
-            return self._cost(result) if self._goal.has_hope(result) else math.inf
+            return self._steady_cost(result) if self._goal.has_hope(result) else math.inf
         share, fallbacks = self._escalation(result, RISKS[0]), self._fallbacks(result)
         if share is None or (share and not fallbacks):
             return math.inf
-        return self._cost(result) + (share * self._cost(fallbacks[0]) if share else 0)
+        return self._steady_cost(result) + (share * self._cost(fallbacks[0]) if share else 0)
+
+
+def _family(recipe: Recipe) -> tuple[str, str]:
+    return recipe.runtime, recipe.quantization
+
+
+def _work_left(recipe: Recipe) -> float:
+    return (1 - recipe.pruning) * (1 - recipe.downsampling)
 
 
 def _cuts(recipe: Recipe) -> Recipe:

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU: fp32, dynamic int8 and static int8."""
+"""ONNX Runtime on the CPU: fp32, dynamic and static int8, and int4 weights."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from autotune.workload.bundle import Facts
 
 _MATRIX_PRODUCTS = ["MatMul", "Gemm"]
 _MOSTLY_LINEAR = 0.5
+_OPSET_WITH_ATTENTION = 23
+_INT4_BLOCK, _INT8_ARITHMETIC = 32, 4  # weights that share a scale; MatMulNBits' accuracy level
 
 
 class OnnxRuntime:
@@ -19,7 +21,7 @@ class OnnxRuntime:
     def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
         if hardware.gpu or recipe.precision != "fp32":
             return None
-        if recipe.quantization == "dynamic" and not facts.linear_share:
+        if recipe.quantization in ("dynamic", "int4") and not facts.linear_share:
             return None
         # Unfused, a statically quantized graph converts back and computes in float.
         return None if recipe.quantization == "static" and not recipe.fusion else recipe
@@ -29,6 +31,7 @@ class OnnxRuntime:
             "none": [],
             "dynamic": [Step(quantize_dynamic)],
             "static": [Step(quantize_static)],
+            "int4": [Step(quantize_weights)],
         }
         return [Step(export), *quantize[recipe.quantization]]
 
@@ -39,20 +42,20 @@ class OnnxRuntime:
 def export(build: Build) -> None:
     import torch
 
-    from autotune.backends import modules
+    from autotune.backends import modules, onnx_graph
     from autotune.runtime.onnxruntime_engine import MODEL_FILE, input_name
 
-    module = modules.load_module(build.source)
-    for layer in module.modules():
-        # Fused attention exports with NaN guards and shape arithmetic that nothing fuses again.
-        if choose_attention := getattr(layer, "set_attn_implementation", None):
-            choose_attention("eager")
-    torch.onnx.export(
-        modules.export(build, module),
-        f=build.target / MODEL_FILE,
+    program = modules.export(build, modules.load_module(build.source))
+    attends = any("scaled_dot_product" in str(node.target) for node in program.graph.nodes)
+    exported = torch.onnx.export(
+        program,
         input_names=[input_name(at) for at in range(len(build.bundle.interface.inputs))],
+        opset_version=_OPSET_WITH_ATTENTION if attends else None,
         verbose=False,
     )
+    assert exported is not None
+    onnx_graph.tidy_attention(exported.model)
+    exported.save(build.target / MODEL_FILE, external_data=True)
 
 
 def quantize_dynamic(build: Build) -> None:
@@ -84,17 +87,45 @@ def quantize_static(build: Build) -> None:
     )
 
 
+def quantize_weights(build: Build) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    from autotune.runtime.onnxruntime_engine import MODEL_FILE
+
+    quantizer = MatMulNBitsQuantizer(
+        _read(build, int8_tables=False),
+        block_size=_INT4_BLOCK,
+        accuracy_level=_INT8_ARITHMETIC,
+        op_types_to_quantize=("MatMul", "Gather"),
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(build.target / MODEL_FILE), True)
+
+
+def _read(build: Build, int8_tables: bool = True) -> Any:
+    import onnx_ir
+
+    from autotune.backends import onnx_graph
+    from autotune.runtime.onnxruntime_engine import MODEL_FILE
+
+    graph = onnx_ir.external_data.load_to_model(onnx_ir.load(build.source / MODEL_FILE))
+    if int8_tables:
+        onnx_graph.quantize_tables(graph)
+    model = onnx_ir.to_proto(graph)
+    # The quantizer transposes Gemm weights, after which the exporter's shapes contradict them.
+    del model.graph.value_info[:]
+    return model
+
+
 def _quantizer_arguments(build: Build) -> dict[str, Any]:
     import onnx
 
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
-    model = onnx.load(build.source / MODEL_FILE)
-    # The quantizer transposes Gemm weights, after which the exporter's shapes contradict them.
-    del model.graph.value_info[:]
     return {
-        "model_input": model,
+        "model_input": _read(build),
         "model_output": build.target / MODEL_FILE,
+        "use_external_data_format": True,  # mapped when it loads, and not read into a copy
         "per_channel": True,
         "reduce_range": int8_can_saturate(),
         "extra_options": {"MatMulConstBOnly": True, "DefaultTensorType": onnx.TensorProto.FLOAT},

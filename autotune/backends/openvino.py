@@ -1,4 +1,4 @@
-"""OpenVINO on the CPU: the CPU's float types, dynamic int8 and NNCF's static int8."""
+"""OpenVINO on the CPU: the CPU's float types, int8 and int4 weights, and NNCF's static int8."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,8 @@ from autotune.recipe import Recipe
 from autotune.runtime.cpu import int8_can_saturate
 from autotune.workload.bundle import Facts
 
+_INT4_GROUP = 32  # weights that share a scale
+
 
 class OpenVino:
     name = "openvino"
@@ -18,7 +20,7 @@ class OpenVino:
         if hardware.gpu or not hardware.computes_in(recipe.precision):
             return None
         # Activations are quantized on the fly only in fp32, and only for matrix products.
-        if recipe.quantization == "dynamic" and (
+        if recipe.quantization in ("dynamic", "int4") and (
             recipe.precision != "fp32" or not facts.linear_share
         ):
             return None
@@ -27,7 +29,8 @@ class OpenVino:
     def steps(self, recipe: Recipe) -> list[Step]:
         quantize = {
             "none": [],
-            "dynamic": [Step(compress_weights)],
+            "dynamic": [Step(compress_weights, (8,))],
+            "int4": [Step(compress_weights, (4,))],
             "static": [Step(quantize_static)],
         }
         return [Step(convert), *quantize[recipe.quantization]]
@@ -52,10 +55,17 @@ def convert(build: Build) -> None:
     )
 
 
-def compress_weights(build: Build) -> None:
+def compress_weights(build: Build, bits: int) -> None:
     import nncf
 
-    _save(nncf.compress_weights(_read(build), mode=nncf.CompressWeightsMode.INT8_ASYM), build)
+    options: dict[str, Any] = {"mode": nncf.CompressWeightsMode.INT8_ASYM}
+    if bits == 4:  # a width that the groups do not divide gets smaller ones, or int8
+        fallback = nncf.AdvancedCompressionParameters(
+            group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST
+        )
+        mode = nncf.CompressWeightsMode.INT4_ASYM
+        options = {"mode": mode, "group_size": _INT4_GROUP, "advanced_parameters": fallback}
+    _save(nncf.compress_weights(_read(build), **options), build)
 
 
 def quantize_static(build: Build) -> None:

@@ -21,12 +21,17 @@ class Engine:
         options.log_severity_level = 3
         # Each stream's calling thread works too, beside the pool that they share.
         options.intra_op_num_threads = settings.threads - settings.streams + 1
+        # Threads that spin on after a call would take the cores from a cascade's other stage.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         levels = onnxruntime.GraphOptimizationLevel
         options.graph_optimization_level = (
             levels.ORT_ENABLE_ALL if settings.fusion else levels.ORT_ENABLE_BASIC
         )
         self._session = onnxruntime.InferenceSession(
-            folder / MODEL_FILE, options, providers=["CPUExecutionProvider"]
+            folder / MODEL_FILE,
+            options,
+            providers=["CPUExecutionProvider"],
+            disabled_optimizers=["SkipLayerNormFusion"],  # slower than the two nodes it replaces
         )
         self._names = [input_name(position) for position in range(len(interface.inputs))]
 

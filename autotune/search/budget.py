@@ -54,4 +54,4 @@ class Budget:
     @property
     def turn_s(self) -> float:
         """For which the gate times each model."""
-        return min(max(self.seconds / 150, 0.6), 15)
+        return min(max(self.seconds / 150, 0.6), 8)

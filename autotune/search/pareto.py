@@ -1,6 +1,7 @@
 """The Pareto front, and the few of its variants that the gate will see."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ Point = TypeVar("Point")
 WORTHWHILE_GAIN = 1.03  # over the next safer finalist; less is not worth a step of the walk
 MAX_FINALISTS = 8
 DRIFT_WEIGHT = 0.01  # orders the variants whose decisions all agree with the original's
+SURPRISE = 0.15  # the chance that a finalist fails for what the search rows did not show
 NEAR_TIE = 1.3  # what noise can do to one short timing
 
 
@@ -49,17 +51,29 @@ def finalists(
     results: Sequence[Scored],
     cost: Callable[[Scored], float],
     ceiling: float,
+    allowed_loss: float,
     most: int = MAX_FINALISTS,
 ) -> list[Scored]:
-    """Safest first, each cheaper than the one before, and all cheaper than the `ceiling`."""
+    """Safest first, each cheaper than the one before, and all cheaper than the `ceiling`.
+
+    An exact variant is not counted among the `most`, since it is only a last resort.
+    """
     chain = pareto_front(results, lambda each: (risk(each), cost(each)))
     chain = [each for each in chain if cost(each) < ceiling]
     while chain:
-        costs = [ceiling, *map(cost, chain)]
-        gains = [before / after for before, after in itertools.pairwise(costs)]
-        if len(chain) <= most and min(gains) >= WORTHWHILE_GAIN:
+        gains = [a / b for a, b in itertools.pairwise([ceiling, *map(cost, chain)])]
+        lossy = [at for at, each in enumerate(chain) if not each.quality.exact]
+        if min(gains) < WORTHWHILE_GAIN:
+            del chain[gains.index(min(gains))]
+        elif len(lossy) > most:
+            # A finalist's gain counts only if it passes and the next one does not.
+            passing = [*(math.exp(-risk(e) / max(allowed_loss, 1e-6)) for e in chain), 0.0]
+            worth = {
+                at: (passing[at] - passing[at + 1] + SURPRISE) * math.log(gains[at]) for at in lossy
+            }
+            del chain[min(worth, key=worth.__getitem__)]
+        else:
             break
-        del chain[gains.index(min(gains))]
     return chain
 
 

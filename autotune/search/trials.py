@@ -65,13 +65,14 @@ class Trials:
             cutoff -= self.schedule.reserve_s(scored(results), original) if original else 0
             if (left_s := cutoff - time.monotonic()) < 0:
                 return False
-            while len(pool.running) < slots and (
-                proposal := planner.propose(
-                    results, leaders, pool.running, left_s, study.interrupted
-                )
+            busy = pool.running
+            while len(busy) < slots and (
+                proposal := planner.propose(results, leaders, busy, left_s, study.interrupted)
             ):
                 reasons[proposal.recipe] = proposal.reason
-                self._submit(pool, proposal.recipe, results)
+                busy.append(proposal.recipe)
+            for recipe in busy[len(pool.running) :]:
+                self._submit(pool, recipe, results, alone=len(busy) == 1)
             study.note_running(pool.running)
             self.progress.running(pool.running)
             if not pool.running:
@@ -115,12 +116,12 @@ class Trials:
             )
         return list(best.values())
 
-    def _submit(self, pool: Pool, recipe: Recipe, results: list[Result]) -> None:
+    def _submit(self, pool: Pool, recipe: Recipe, results: list[Result], alone: bool) -> None:
         same = (
             each.quality for each in scored(results) if each.recipe.numerics() == recipe.numerics()
         )
         log = self.logs / f"{str(recipe).replace(' ', '_')}.log"
         confines = replace(self.bench.confines, log=log)
-        if self.bench.builder.recovery_left_s(recipe):  # the planner runs it alone
+        if alone:  # and it stays so, since trials start only when one ends
             confines = replace(confines, threads=None)
         pool.submit(replace(self.bench, confines=confines), recipe, next(same, None))

@@ -70,7 +70,7 @@ class SearchRun:
         metrics = {"duration_s": result.duration_s}
         if result.measurement:
             metrics |= figures(result.measurement)
-            metrics |= {"artifact_mb": result.artifact_mb, "build_s": result.build_s}
+            metrics |= {"artifact_mb": result.artifact_mb, "build_cpu_s": result.build_s}
             tags["disturbed"] = str(result.measurement.disturbed).lower()
         if quality := result.quality:
             metrics |= {

@@ -54,7 +54,7 @@ def judge(scoring: Scoring, outputs: Outputs, truth: Truth, floor: float, rows: 
         score=scoring.score(outputs, truth),
         original_score=scoring.score(truth.reference, truth),
         lower_bound=1.0,
-        error_limits=_error_limits(outputs, truth.reference),
+        error_limits=error_limits(outputs, truth.reference),
     )
     if equal_within_tolerance(outputs, truth.reference):
         return verdict
@@ -93,7 +93,7 @@ def _bound(scoring: Scoring, outputs: Outputs, truth: Truth, original_score: flo
     return bounds.jackknife_bound(scorers[0], scorers[1], truth.units, support)
 
 
-def _error_limits(outputs: Outputs, reference: Outputs) -> dict[str, float]:
+def error_limits(outputs: Outputs, reference: Outputs) -> dict[str, float]:
     """In the outputs' own units."""
     return {
         name: max(

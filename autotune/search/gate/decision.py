@@ -92,9 +92,10 @@ class Gate:
             finalists, schedule.budget.deadline - schedule.finish_s(finalists, self._original)
         )
         for each in finalists:
-            verdict = walked.verdicts.get(examiner.entrant(each.recipe))
-            found = verdict.reason if verdict else "not checked, since a safer variant failed"
-            decision.findings[str(each.recipe)] = found
+            if verdict := walked.verdicts.get(examiner.entrant(each.recipe)):
+                decision.findings[str(each.recipe)] = verdict.reason
+            elif not each.quality.exact:
+                decision.findings[str(each.recipe)] = "not checked, since a safer variant failed"
 
         original = examiner.entrant(self._original.recipe)
         standing = champion.entrant if champion and decision.champion_stands else None

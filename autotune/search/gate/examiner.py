@@ -14,13 +14,14 @@ from autotune.measure.server import Server, load_packaged
 from autotune.measure.timing import Stint
 from autotune.measure.turns import Turns, take_turns
 from autotune.recipe import Recipe
-from autotune.search.gate.accuracy import Verdict, judge_part
+from autotune.search.gate.accuracy import Verdict, error_limits, judge_part
 from autotune.search.gate.ledger import Ledger
 from autotune.search.gate.schedule import Schedule
 from autotune.search.gate.walk import Walk, walk
 from autotune.storage import digest, folder_digest
 from autotune.trial import Bench, Scored
 from autotune.workload.bundle import Part
+from autotune.workload.metrics import equal_within_tolerance
 
 _content = cache(folder_digest)
 
@@ -74,22 +75,31 @@ class Examiner:
         return schedule.finalists([*retimed, *others], original, schedule.budget.left_s)
 
     def walk(self, finalists: Sequence[Scored], deadline: float) -> Walk[Entrant]:
-        by_entrant = {self.entrant(each.recipe): each for each in finalists}
+        schedule = self.schedule
+        lossy = {self.entrant(each.recipe): each for each in finalists if not each.quality.exact}
+
+        def fits(finalist: Scored, later_s: float = 0.0) -> bool:
+            spare_s = deadline - time.monotonic() - later_s
+            known = self.ledger.verdict(self._key(self.entrant(finalist.recipe)))
+            return known is not None or schedule.judging_s(finalist) <= 1.5 * spare_s
 
         def judge(entrant: Entrant) -> Verdict:
-            needed_s = self.schedule.walk_s([by_entrant[entrant]])
             # With time for only one of two, it goes to the last and fastest.
-            last = entrant.recipe == finalists[-1].recipe
-            spare_s = (
-                deadline - time.monotonic() - (0 if last else self.schedule.walk_s(finalists[-1:]))
-            )
-            if needed_s > 1.5 * spare_s and not self.ledger.verdict(self._key(entrant)):
-                return Verdict("failed", "the budget left no time to check it")
-            return self.judge(entrant)
+            last = lossy[entrant] is finalists[-1]
+            if fits(lossy[entrant], 0 if last else schedule.judging_s(finalists[-1])):
+                return self.judge(entrant)
+            return Verdict("failed", "the budget left no time to check it")
 
-        if by_entrant:
-            self.ledger.note_walk([self._key(entrant) for entrant in by_entrant])
-        return walk(by_entrant, judge)
+        if lossy:
+            self.ledger.note_walk([self._key(entrant) for entrant in lossy])
+        walked = walk(lossy, judge)
+        for exact in [each for each in finalists if each.quality.exact and not walked.passed]:
+            entrant = self.entrant(exact.recipe)
+            self.ledger.note_walk([self._key(each) for each in lossy or [entrant]])
+            verdict = self.judge(entrant) if fits(exact) else self._judge_equality(entrant)
+            walked.verdicts[entrant] = verdict
+            walked.passed += [entrant] if verdict.status == "passed" else []
+        return walked
 
     def judge(self, entrant: Entrant) -> Verdict:
         if verdict := self.ledger.verdict(self._key(entrant)):
@@ -106,6 +116,20 @@ class Examiner:
             return Verdict("failed", f"it fails on the holdout: {error}")
         self.ledger.store(self._key(entrant), verdict)
         return verdict
+
+    def _judge_equality(self, entrant: Entrant) -> Verdict:
+        bundle = self.bench.builder.bundle
+        with contextlib.suppress(SandboxError), self.bench.serve(entrant.recipe) as server:
+            outputs, reference = (
+                server.ask(Server.outputs, bundle.probes),
+                bundle.probes.truth().reference,
+            )
+            if equal_within_tolerance(outputs, reference):
+                score = bundle.facts.original_score
+                reason = "equals the original on the search rows and a few of the holdout's"
+                limits = error_limits(outputs, reference)
+                return Verdict("passed", reason, False, score, score, 1.0, error_limits=limits)
+        return Verdict("failed", "the budget left no time to check it")
 
     def race(
         self, entrants: Sequence[Entrant], stint: Stint, rows: Part

@@ -13,8 +13,10 @@ from autotune.trial import Scored
 from autotune.workload.bundle import Facts
 
 MAX_GATE_SHARE = 0.5  # of the budget; past it, fewer finalists are walked
+WALK_SHARE, FEWEST_FINALISTS = 0.1, 3  # more finalists than that must fit in this share
 P99_SHARE = 0.05  # of the budget, for each model whose p99 must be shown
-RUN_OFF_PLACES, FINAL_PLACES = 5, 3
+RUN_OFF_PLACES, FINAL_PLACES = range(4, 11), 3
+RUN_OFF_SHARE, RUN_OFF_TURN_S = 0.04, 3.0
 PROCESS_START_S, JUDGING_S, MLFLOW_S, CLUSTER_STOP_S = 0.5, 1.0, 3.5, 1.5
 COPIED_MB_PER_S = 200
 MARGIN = 1.15
@@ -35,7 +37,7 @@ class Schedule:
 
     @property
     def run_off_stint(self) -> Stint:
-        return Stint(self.budget.turn_s * 0.75)
+        return Stint(min(self.budget.turn_s * 0.75, RUN_OFF_TURN_S))
 
     def cost(self, result: Scored) -> float:
         return self.goal.cost(result.measurement)
@@ -45,7 +47,11 @@ class Schedule:
 
     def run_off(self, hopefuls: Sequence[Scored]) -> list[Scored]:
         """The fastest few, where their order could be luck."""
-        tied = pareto.near_ties(hopefuls, self.cost)[:RUN_OFF_PLACES]
+        tied = pareto.near_ties(hopefuls, self.cost)[: RUN_OFF_PLACES[-1]]
+        while len(tied) > RUN_OFF_PLACES[0] and (
+            self.run_off_s(tied) > RUN_OFF_SHARE * self.budget.seconds
+        ):
+            tied.pop()
         tied = [
             each
             for each in tied
@@ -62,8 +68,12 @@ class Schedule:
     ) -> list[Scored]:
         """As many as can be walked and raced in `seconds`, and always one if there is one."""
         for most in range(pareto.MAX_FINALISTS, 0, -1):
-            chosen = pareto.finalists(hopefuls, self.cost, self.cost(original), most)
-            if self.walk_s(chosen) + self.finish_s(chosen, original) <= seconds:
+            ceiling, allowed_loss = self.cost(original), self.goal.allowed_loss
+            chosen = pareto.finalists(hopefuls, self.cost, ceiling, allowed_loss, most)
+            short = (
+                most <= FEWEST_FINALISTS or self.walk_s(chosen) <= WALK_SHARE * self.budget.seconds
+            )
+            if short and self.walk_s(chosen) + self.finish_s(chosen, original) <= seconds:
                 break
         return chosen
 
@@ -79,12 +89,13 @@ class Schedule:
         return self._turns_s(entrants, self.run_off_stint)
 
     def walk_s(self, finalists: Sequence[Scored]) -> float:
-        judging_s = JUDGING_S + 2 * JACKKNIFE_BLOCKS * self.facts.scoring_s
-        rows = self.facts.rows["holdout"]
-        return sum(
-            _load_s(each) + judging_s + MARGIN * rows / each.measurement.timing.rows_per_s
-            for each in finalists
-        )
+        """An exact variant gets the time that is left, as a few rows can show it."""
+        return sum(self.judging_s(each) for each in finalists if not each.quality.exact)
+
+    def judging_s(self, finalist: Scored) -> float:
+        bound_s = JUDGING_S + 2 * JACKKNIFE_BLOCKS * self.facts.scoring_s
+        outputs_s = self.facts.rows["holdout"] / finalist.measurement.timing.rows_per_s
+        return _load_s(finalist) + bound_s + MARGIN * outputs_s
 
     def finish_s(self, finalists: Sequence[Scored], original: Scored) -> float:
         """The final timing, then the package, its check and the registry."""
