@@ -26,7 +26,7 @@ def scored(ms, drift=0.0, kept=1.0, memory_mb=100.0):
 
 
 def result(recipe, ms=1.0, kept=1.0):
-    return Result(recipe, measurement(ms), quality(kept, drift=0.1))
+    return Result(recipe, measurement(ms), quality(kept, drift=1.1 - kept))
 
 
 def turns(rounds, memory_mb=100.0):

@@ -1,6 +1,8 @@
 """The contract that every backend keeps."""
 
 import ast
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +31,7 @@ TECHNIQUES = {
     "fp16": {"precision": "fp16", "fusion": False},
     "dynamic": {"quantization": "dynamic"},
     "static": {"quantization": "static"},
+    "int4": {"quantization": "int4"},
     "pruned": {"pruning": 0.25},
 }
 
@@ -47,6 +50,13 @@ def text(tmp_path_factory):
     hub.save_bert(project.folder / "bert", "BertForTokenClassification", list("ABCDE"))
     pd.DataFrame({"text": hub.sentences(400)}).to_csv(project.folder / "data.csv", index=False)
     return bench_for(project.prepare())
+
+
+@pytest.fixture(autouse=True)
+def denormals_restored():
+    """Builds run in this process here, and some flush them."""
+    yield
+    torch.set_flush_denormal(False)
 
 
 def load(bench, recipe):
@@ -81,6 +91,7 @@ def test_a_recipe_is_declined_or_serves_the_originals_outputs(request, workload,
         ]
         # A lossy technique must show: a setting that changes nothing is a lie.
         low, high = (0, 1e-4) if technique in ("plain", "fused") else (1e-5, 0.5)
+        high = 0.8 if technique == "int4" else high  # unrelated outputs give 1.4
         assert low <= drift(outputs, reference) < high
     nothing = model.predict(bundle.probes.inputs([]))
     assert all(len(each) == 0 for each in (nothing.values() if workload == "arrays" else [nothing]))
@@ -113,6 +124,55 @@ def test_a_branch_that_no_row_takes_is_not_traced_away(project, name):
     project.configure(model="shapes.py:branching")
     with pytest.raises(Exception, match="data-dependent"):
         bench_for(project.prepare()).builder.build(Recipe(name, fusion=True))
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("photos"), model="shapes.py:attentive")
+    np.savez(project.folder / "data.npz", image=project.images.repeat(4, 2).repeat(4, 3))
+    project.configure(metric="agreement")
+    return bench_for(project.prepare())
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_a_cascade_around_a_downsampled_pruned_and_recovered_model(photos, name, tmp_path):
+    bundle, whole = photos.builder.bundle, Recipe(name)
+    first = replace(whole, downsampling=0.6, pruning=0.3, recovery=((0.3, 1),))
+    cascade = replace(first, escalation=0.3, fallback=whole)
+    outputs = {
+        each: bundle.holdout.collect(load(photos, each).predict, 7)["output"]
+        for each in (first, cascade)
+    }
+    reference = bundle.holdout.truth().reference["output"]
+    passed_on = np.isclose(outputs[cascade], reference, atol=1e-4).all(axis=1)
+    assert 0.15 < passed_on.mean() < 0.45
+    margins = np.diff(np.sort(outputs[first])[:, -2:])
+    assert margins[passed_on].max() <= margins[~passed_on].min() + 1e-4
+    assert np.array_equal(*(each[~passed_on].argmax(1) for each in outputs.values()))
+    packaging.package(photos, cascade, tmp_path / "package")
+    files = [file for file in (tmp_path / "package/data").rglob("*") if file.is_file()]
+    assert not any(file.suffix == ".npy" or "rankings" in file.name for file in files)
+    # With no autotune to import, as on a serving host.
+    code = f"""import sys; sys.modules["autotune"] = None; import mlflow, numpy
+print(mlflow.pyfunc.load_model("{tmp_path}/package").predict(numpy.ones((2, 1, 32, 32))).shape)"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd="/") == b"(2, 3)\n"
+
+
+def test_int8_embedding_tables_keep_each_rows_scale():
+    import onnx_ir
+    import onnxruntime
+
+    from autotune.backends import onnx_graph
+
+    table, rows = torch.nn.Embedding(2000, 64).eval(), torch.arange(2000).reshape(2, -1)
+    table.weight.data *= torch.logspace(-3, 3, 2000)[:, None]
+    model = torch.onnx.export(table, (rows,), input_names=["rows"], verbose=False).model
+    onnx_graph.quantize_tables(model)
+    content = onnx_ir.to_proto(model).SerializeToString()
+    [found] = onnxruntime.InferenceSession(content).run(None, {"rows": rows.numpy()})
+    expected = table(rows).detach().numpy()
+    assert len(content) < 0.3 * expected.nbytes
+    assert (np.abs(found - expected).max(2) < np.abs(expected).max(2) / 250).all()
 
 
 def test_int8_refuses_a_cpu_on_which_it_could_saturate(arrays, monkeypatch):

@@ -4,6 +4,7 @@ import optuna
 import pytest
 
 from autotune.agent.planner import Planner
+from autotune.agent.shrinking import Ladders
 from autotune.backends.builder import Builder
 from autotune.config import Config
 from autotune.errors import InputError
@@ -13,7 +14,7 @@ from autotune.search.space import load_space, plan_recipes
 from autotune.search.study import Study
 from autotune.trial import Failure, Result, scored
 from tests.conftest import Project
-from tests.figures import goal, result
+from tests.figures import goal, measurement, quality, result
 
 HARDWARE = Hardware("test", ["avx512_bf16", "avx512_vnni"], [0, 1], 8000)
 
@@ -33,8 +34,20 @@ def values(recipes, name):
 
 
 def test_the_default_space_varies_every_dimension(bundle):
-    recipes = plan(bundle, objective="throughput").recipes
-    assert all(len(values(recipes, name) - {None}) > 1 for name in Recipe.__annotations__)
+    planned = plan(bundle, objective="throughput")
+    recipes = planned.recipes
+    for name in (
+        "runtime",
+        "quantization",
+        "pruning",
+        "fusion",
+        "batch_size",
+        "threads",
+        "streams",
+    ):
+        assert len(values(recipes, name) - {None}) > 1
+    assert len(planned.ladders.escalation) > 1
+    assert plan(bundle, objective="memory").ladders.escalation == [0]
     assert values(recipes, "precision") == {"fp32", "bf16", "fp16"}
 
 
@@ -81,14 +94,20 @@ def test_bad_spaces(bundle, tmp_path, text, message):
         plan(bundle, space=str(tmp_path / "space.yaml"))
 
 
-def exhaust(bundle, database, outcome):
+def exhaust(bundle, database, outcome, ladders=None, seconds=0):
     """Every recipe that is proposed, in order, when trials end as `outcome` says."""
     planned = plan(bundle, space="default", limits={"batch_size": 1})
-    recipes = [each for each in planned.recipes if each.threads == 2 and each.pruning != 0.1]
+    recipes = [each for each in planned.recipes if each.threads == 2]
+    if ladders is None:
+        ladders = Ladders([0, 0.5], [0], [0], recovery=False)
+        recipes = [each for each in recipes if each.pruning in ladders.pruning]
     study = Study(database, "study", recipes, goal())
-    planner = Planner(recipes, planned.original, goal(), Builder(bundle, HARDWARE), study.sample)
+    builder = Builder(bundle, HARDWARE)
+    planner = Planner(recipes, ladders, planned.original, goal(), builder, study.sample)
     results = []
-    while proposal := planner.propose(results, scored(results)[-1:], running=[]):
+    while proposal := planner.propose(results, scored(results)[-1:], [], seconds):
+        if seconds and "sampler" in proposal.reason:
+            break
         results.append(outcome(proposal.recipe))
         study.record(results[-1], proposal.reason)
     assert [entry.result for entry in Study(database, "study", recipes, goal()).entries] == results
@@ -115,3 +134,27 @@ def test_a_failed_build_and_ruinous_pruning_rule_out_their_families(bundle, tmp_
     tried, _ = exhaust(bundle, tmp_path / "a.db", outcome)
     assert sum(recipe.runtime == "onnxruntime" and not recipe.pruning for recipe in tried) == 1
     assert sum(recipe.pruning > 0 for recipe in tried) <= 2
+
+
+def unsure_when_cut(recipe):
+    """Deeper cuts are faster and unsure of more rows. Recovery makes up for some of that."""
+    ms = {"dynamic": 4.0, "static": 8.0}.get(recipe.quantization, 10.0) + 9 * (
+        recipe.runtime == "torch"
+    )
+    unsure = 0 if recipe.fallback else round(80 * recipe.pruning**5 / (1 + len(recipe.recovery)))
+    regrets = tuple(0.002 * max(unsure - at, 0) for at in range(100))
+    ms = ms * (1 - 0.9 * recipe.pruning) + 4 * recipe.escalation
+    return Result(recipe, measurement(ms), replace(quality(1 - regrets[0], 0.1), regrets=regrets))
+
+
+def test_cuts_become_cascades_and_a_longer_budget_buys_a_faster_one(bundle, tmp_path):
+    def fastest(seconds):
+        ladders = plan(bundle).ladders
+        tried, _ = exhaust(bundle, tmp_path / f"{seconds}.db", unsure_when_cut, ladders, seconds)
+        safe = [e for e in scored(map(unsure_when_cut, tried)) if e.quality.regret() < 0.01]
+        return min(safe, key=lambda each: each.measurement.timing.mean_ms)
+
+    short, long = fastest(1), fastest(3600)
+    assert short.recipe.fallback.quantization == "dynamic"
+    assert (bool(short.recipe.recovery), bool(long.recipe.recovery)) == (False, True)
+    assert long.measurement.timing.mean_ms < short.measurement.timing.mean_ms < 3

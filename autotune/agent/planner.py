@@ -62,7 +62,7 @@ class Planner:
         self._sample = sample
         self._long_shots: set[Recipe] = set()
         self._steps = cache(lambda recipe: {folder.name for folder in builder.folders(recipe)})
-        linear = builder.bundle.facts.linear_share > 0.5
+        linear = builder.bundle.facts.mostly_linear
         on_cpu = _LINEAR_OPENING if linear else _CONVOLUTION_OPENING
         if linear and goal.objective == "memory":
             on_cpu = _MEMORY_OPENING

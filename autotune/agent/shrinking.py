@@ -17,7 +17,7 @@ RISKS = (0.5, 0.1, 1.25)
 WORTHWHILE = 0.97
 LEAST_SAVING = 0.3  # cost falls at least as this power of the work that is left
 NEAR_TIE, RIVAL = 1.15, 1.4  # in cost, to the best whole model
-FIRST_CUT_WITH_CASCADE, FIRST_CUT = 0.55, 0.1
+BOLD_FIRST_CUT, FIRST_CUT = 0.6, 0.1
 FIRST_DOWNSAMPLING = 0.5
 # Rounds of recovery, in rows that the original could run in their time.
 FIRST_ROUND_ROWS, USELESS_ROUND_ROWS = 15_000, 2500
@@ -54,6 +54,13 @@ class Shrinker:
             fastest.setdefault(each.recipe.numerics(), each)
         self._variants = [each for each in fastest.values() if not each.recipe.fallback]
         self._whole = [e for e in self._variants if not e.recipe.is_cut and goal.has_hope(e)]
+        self._lost = [
+            each
+            for each in self._variants
+            if each.recipe.is_cut
+            and not each.recipe.recovery
+            and goal.shortfall(each.recipe, each.quality) > 0
+        ]
         self._ranked = sorted(
             (each for each in self._variants if self._promise(each) < math.inf), key=self._promise
         )
@@ -77,7 +84,9 @@ class Shrinker:
         ladders, carrier = self._ladders, self._carrier()
         unrecovered = [each for each in self._ranked if not each.recipe.recovery]
         best = unrecovered[0].recipe if unrecovered else carrier
-        pruning = FIRST_CUT_WITH_CASCADE if self._cascading else FIRST_CUT
+        # Convolutional networks have little to spare, and a transformer with a cascade much.
+        bold = self._cascading and self._facts.mostly_linear
+        pruning = BOLD_FIRST_CUT if bold else FIRST_CUT
         guesses = [replace(carrier, pruning=_nearest(ladders.pruning, pruning))]
         if self._cascading:
             first = _nearest(ladders.downsampling, FIRST_DOWNSAMPLING)
@@ -88,7 +97,7 @@ class Shrinker:
             value: Any = _step(getattr(ladders, name), getattr(start, name), direction)
             if value is not None:
                 moves.append((replace(start, **{name: value}), f"another {name} for {start}"))
-        known = {_cuts(each.recipe) for each in self._variants}
+        known = {_cuts(e.recipe) for e in self._variants if _family(e.recipe) == _family(carrier)}
         for recipe, reason in moves:
             if _cuts(recipe) not in known and not self.rules_out(recipe, cascading=True):
                 yield recipe, reason
@@ -97,7 +106,7 @@ class Shrinker:
         """The best cut, once in each rival way of running: runtimes gain unequally from it."""
         cut = [each.recipe for each in self._ranked if each.recipe.is_cut]
         known = {_family(each.recipe) for each in self._variants if each.recipe.is_cut}
-        for rival in self._within(RIVAL) if cut else ():
+        for rival in [each.recipe for each in self._within(RIVAL) if cut]:
             if _family(rival) not in known:
                 known.add(_family(rival))
                 yield rival.with_cuts_of(cut[0]), f"the cut of {cut[0]}, run another way"
@@ -140,12 +149,15 @@ class Shrinker:
         return any(
             recipe.pruning >= each.recipe.pruning
             and recipe.downsampling >= each.recipe.downsampling
-            for each in self._variants
-            if each.recipe.is_cut
-            and not each.recipe.recovery
-            and not self._goal.has_hope(each)
-            and not (cascading and each in self._ranked)
+            and (_family(recipe) == _family(each.recipe) or self._cut_is_to_blame(each))
+            for each in self._lost
+            if not (cascading and each in self._ranked)
         )
+
+    def _cut_is_to_blame(self, result: Scored) -> bool:
+        """And not its arithmetic, which may have left it little room."""
+        whole = [e for e in self._whole if _family(e.recipe) == _family(result.recipe)]
+        return all(result.quality.drift > 2 * each.quality.drift for each in whole)
 
     @property
     def _cascading(self) -> bool:
@@ -154,16 +166,16 @@ class Shrinker:
     def _cost(self, result: Scored) -> float:
         return self._goal.cost(result.measurement)
 
-    def _within(self, factor: float) -> list[Recipe]:
-        return [
-            e.recipe for e in self._whole if self._cost(e) <= factor * self._cost(self._whole[0])
-        ]
+    def _within(self, factor: float) -> list[Scored]:
+        return [e for e in self._whole if self._cost(e) <= factor * self._cost(self._whole[0])]
 
     def _carrier(self) -> Recipe:
-        """The whole model that cuts are tried on: of the best, the quickest to build."""
+        """The whole model that cuts are tried on: one of the best."""
         if self._ranked and self._ranked[0].recipe.is_cut:
             return self._ranked[0].recipe.uncut()
-        return min(self._within(NEAR_TIE), key=self._building_s)
+        if self._cascading:
+            return min((each.recipe for each in self._within(NEAR_TIE)), key=self._building_s)
+        return min(self._within(NEAR_TIE), key=lambda each: each.quality.drift).recipe  # most room
 
     def _building_s(self, recipe: Recipe) -> float:
         return self._build_s.get(_family(recipe), 0)

@@ -10,7 +10,6 @@ from autotune.runtime.cpu import int8_can_saturate
 from autotune.workload.bundle import Facts
 
 _MATRIX_PRODUCTS = ["MatMul", "Gemm"]
-_MOSTLY_LINEAR = 0.5
 _OPSET_WITH_ATTENTION = 23
 _INT4_BLOCK, _INT8_ARITHMETIC = 32, 4  # weights that share a scale; MatMulNBits' accuracy level
 
@@ -78,7 +77,7 @@ def quantize_static(build: Build) -> None:
             return {input_name(at): array for at, array in enumerate(next(feeds, []))} or None
 
     # Between a transformer's matrix products lie outliers and masks that int8 cannot hold.
-    linear = build.bundle.facts.linear_share > _MOSTLY_LINEAR
+    linear = build.bundle.facts.mostly_linear
     quantization.quantize_static(
         **_quantizer_arguments(build),
         calibration_data_reader=Calibration(),

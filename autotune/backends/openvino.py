@@ -74,7 +74,8 @@ def quantize_static(build: Build) -> None:
     model = _read(build)
     operations = {operation.get_type_name() for operation in model.get_ops()}
     attends = "ScaledDotProductAttention" in operations or {"Softmax", "MVN"} <= operations
-    feeds = build.bundle.calibration_feeds()
+    # NNCF takes the mean of each feed's extremes, so single rows would have half of them clipped.
+    feeds = build.bundle.calibration_feeds(batch_size=8)
     overflow_fix = nncf.OverflowFix.ENABLE if int8_can_saturate() else nncf.OverflowFix.DISABLE
     quantized = nncf.quantize(
         model,

@@ -48,8 +48,9 @@ class Cascade:
         rule, rows = self._rule, len(feed[0])
         scores = self._first(feed)[0].reshape(rows, -1)
         logits = to_logits(scores, rule.form) * rule.scale
-        if rule.form == "logits":
-            scores = scores * rule.scale
+        if rule.form == "logits":  # about their mean, which is the original's and decides nothing
+            middle = scores.mean(axis=1, keepdims=True) if scores.shape[1] > 1 else 0
+            scores = middle + (scores - middle) * rule.scale
         else:
             logs = log_softmax(logits)[:, -scores.shape[1] :]
             scores = np.exp(logs) if rule.form == "probabilities" else logs

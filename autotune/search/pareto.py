@@ -13,7 +13,7 @@ from autotune.trial import Scored
 Point = TypeVar("Point")
 WORTHWHILE_GAIN = 1.03  # over the next safer finalist; less is not worth a step of the walk
 MAX_FINALISTS = 8
-DRIFT_WEIGHT = 0.01  # orders the variants whose decisions all agree with the original's
+DRIFT_WEIGHT = 0.005  # orders the variants whose decisions all agree with the original's
 SURPRISE = 0.15  # the chance that a finalist fails for what the search rows did not show
 NEAR_TIE = 1.3  # what noise can do to one short timing
 
@@ -44,7 +44,8 @@ def study_front(results: Sequence[Scored], goal: Goal) -> list[Scored]:
 
 def risk(result: Scored) -> float:
     quality = result.quality
-    return 0.0 if quality.exact else quality.regret() + DRIFT_WEIGHT * quality.drift
+    drift = quality.drift / (1 + quality.drift)
+    return 0.0 if quality.exact else quality.regret() + DRIFT_WEIGHT * drift
 
 
 def finalists(

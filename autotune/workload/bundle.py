@@ -112,6 +112,10 @@ class Facts:
     original_score: float  # on the holdout
     scoring_s: float  # to compute the metric once on the holdout
 
+    @property
+    def mostly_linear(self) -> bool:
+        return self.linear_share > 0.5
+
 
 class Bundle:
     def __init__(self, folder: Path) -> None:

@@ -104,3 +104,29 @@ class TwoWay(nn.Module):
 
 def two_way():
     return TwoWay()
+
+
+class Attentive(nn.Module):
+    """A vision transformer for the bars at 32 px, with a mask that broadcasts."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(1, 16, 4, stride=4)
+        self.positions = nn.Parameter(torch.randn(1, 64, 16))
+        self.query, self.key, self.value, self.join = (nn.Linear(16, 16) for _ in range(4))
+        self.mix = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+        self.head = nn.Linear(16, 3)
+
+    def forward(self, image):
+        x = self.patches(image).flatten(2).transpose(1, 2) + self.positions
+        split = [
+            f(x).unflatten(2, (-1, 8)).transpose(1, 2) for f in (self.query, self.key, self.value)
+        ]
+        mask = (x[:, :, 0] > -1)[:, None, None]
+        heads = nn.functional.scaled_dot_product_attention(*split, mask)
+        x = x + self.join(heads.transpose(1, 2).flatten(2))
+        return self.head((x + self.mix(x)).mean(1))
+
+
+def attentive():
+    return Attentive()
