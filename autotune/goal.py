@@ -10,7 +10,7 @@ from autotune.workload.bundle import Facts
 
 # Agreement counts every changed answer as a loss, though labels show many to be harmless.
 AGREEMENT_LENIENCE = 10
-MAX_REGRET = 3  # of a cut model, in multiples of the allowed loss
+MAX_REGRET = 2  # of a cut model, in multiples of the allowed loss
 UNLUCKY_ROWS = 3  # that a small sample of search rows may cost a good variant
 
 

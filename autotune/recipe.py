@@ -83,11 +83,13 @@ class Recipe:
             words.append(f"pruned-{self.pruning:.0%}")
         if self.recovery:
             words.append(f"recovered-{self.recovery_s}s")
+        if self.fallback:
+            second = self.fallback.arithmetic
+            words.append(f"cascade-{self.escalation:.0%}")
+            words += [] if second == self.arithmetic else [f"(to {second})"]
         if self.batch_size > 1:
             words.append(f"batch-{self.batch_size}")
         words.append(f"threads-{self.threads}")
         if (self.streams or 1) > 1:
             words.append(f"streams-{self.streams}")
-        if self.fallback:
-            words.append(f"cascade-{self.escalation:.0%} to {self.fallback.arithmetic}")
         return " ".join(words)

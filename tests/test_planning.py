@@ -105,7 +105,9 @@ def exhaust(bundle, database, outcome, ladders=None, seconds=0):
     builder = Builder(bundle, HARDWARE)
     planner = Planner(recipes, ladders, planned.original, goal(), builder, study.sample)
     results = []
-    while proposal := planner.propose(results, scored(results)[-1:], [], seconds):
+    while proposal := planner.propose(
+        results, list(filter(goal().has_hope, scored(results)))[-1:], [], seconds
+    ):
         if seconds and "sampler" in proposal.reason:
             break
         results.append(outcome(proposal.recipe))

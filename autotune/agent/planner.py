@@ -161,11 +161,13 @@ class Planner:
                 yield recipe, f"another {name} for {leader}"
 
     def _next_values(self, recipe: Recipe, name: str) -> list[Recipe]:
-        def rest(of: Recipe) -> dict[str, object]:
+        def in_line(other: Recipe) -> bool:
+            changed = {key for key, value in vars(other).items() if value != vars(recipe)[key]}
             # Streams cannot outnumber threads or batches, so they may follow those.
-            return vars(of) | {name: None} | ({"streams": None} if name == "threads" else {})
+            follows = name == "threads" or None in (other.streams, recipe.streams)
+            return changed <= {name, "streams" if follows else name}
 
-        line = [other for other in self._whole if rest(other) == rest(recipe)]
+        line = list(filter(in_line, self._whole))
         values = sorted({getattr(other, name) for other in line} - {None})
         if getattr(recipe, name) not in values:
             return []

@@ -58,7 +58,7 @@ class Display(Progress):
     def finished(self, number: int, result: Result) -> None:
         found = f"{result.recipe} failed: {result.failure.cause}" if result.failure else ""
         if result.measurement and result.quality:
-            found = f"{result.measurement.timing.ms_per_row:9.3f} ms a row  keeps {result.quality.kept:7.2%}"
+            found = f"{result.measurement.timing.ms_per_row:9.3g} ms a row  keeps {result.quality.kept:7.2%}"
             found += f"  {result.recipe}"
         self._line(f"{number:3} {found}", "dim" if result.failure else "")
 

@@ -15,7 +15,7 @@ WORTHWHILE_GAIN = 1.03  # over the next safer finalist; less is not worth a step
 MAX_FINALISTS = 8
 DRIFT_WEIGHT = 0.005  # orders the variants whose decisions all agree with the original's
 SURPRISE = 0.15  # the chance that a finalist fails for what the search rows did not show
-NEAR_TIE = 1.3  # what noise can do to one short timing
+NEAR_TIE = 1.5  # what noise can do to one short timing
 
 
 def pareto_front(points: Sequence[Point], costs: Callable[[Point], Sequence[float]]) -> list[Point]:

@@ -102,7 +102,11 @@ class Trials:
         """The likeliest champions, best first: one for each way of computing."""
         if original is None:
             return []
-        hopefuls = self.schedule.hopefuls(scored(self.results), original)
+        hopefuls = [
+            each
+            for each in self.schedule.hopefuls(scored(self.results), original)
+            if not each.recipe.is_cut or each.quality.regret() <= self.schedule.goal.allowed_loss
+        ]
         best: dict[tuple[object, ...], Scored] = {}
         for each in sorted([*hopefuls, original], key=self.schedule.cost):
             best.setdefault(

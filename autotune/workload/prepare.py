@@ -30,13 +30,14 @@ from autotune.workload.splits import CALIBRATION_ROWS, Split, split_rows
 from autotune.workload.task import check_metric_name, choose_scoring, settle_scoring
 
 # The original is slow, so the rows that it must score are sized to shares of the budget.
-SEARCH_SHARE, HOLDOUT_SHARE, TRAINING_SHARE = 0.04, 0.3, 0.2
+SEARCH_SHARE, HOLDOUT_SHARE, TRAINING_SHARE = 0.03, 0.3, 0.4
 ENOUGH_TO_RANK = 600
 TRAINING_ROWS = range(CALIBRATION_ROWS, 200_001)
 LEAST_IMAGE_SIDE = 32
 SEARCH_ROWS = range(32, 1001)
 HOLDOUT_ROWS = range(32, 50_001)
 PROBE_ROWS = 8
+LONG_SAMPLE_S = 0.5
 PARTS = ("training", "search", "holdout", "probes")
 REFERENCE_CALL_ROWS = 256
 
@@ -173,9 +174,13 @@ def _seconds_a_row(original: Predictor, part: Part) -> float:
     """In CPU time, which neither a pause nor a busy neighbour inflates."""
     with as_input_error("The model fails on its data"):
         original.predict(part.inputs(range(1)))
-        started = time.process_time()
-        original.predict(part.inputs(range(8)))
-    return max(time.process_time() - started, 1e-6) / 8 / torch.get_num_threads()
+        for rows in (8, 64):  # a few texts are mostly padding and first-call costs
+            started = time.process_time()
+            original.predict(part.inputs(range(rows)))
+            seconds = max(time.process_time() - started, 1e-6) / torch.get_num_threads()
+            if seconds > LONG_SAMPLE_S:
+                break
+    return seconds / rows
 
 
 def _linear_share(module: torch.nn.Module) -> float:
