@@ -112,7 +112,7 @@ class Shrinker:
                 yield rival.with_cuts_of(cut[0]), f"the cut of {cut[0]}, run another way"
 
     def recoveries(self, seconds_left: float, tried: Collection[Recipe]) -> Iterator[Move]:
-        """Deeper while that pays, and longer where it did not."""
+        """Deeper while that pays, then the best cut as it is, then longer on what fell short."""
         if not self._ladders.recovery or not self._whole:
             return
         best = self._ranked[0]
@@ -132,7 +132,7 @@ class Shrinker:
             targets.insert(0 if adapt else len(targets), (start, start.pruning))
         if later:
             nearest = min(later, key=lambda each: (each.quality.regret(), each.quality.drift))
-            targets.insert(1, (nearest.recipe, nearest.recipe.pruning))
+            targets.append((nearest.recipe, nearest.recipe.pruning))
         # What follows a round, and a cascade or two around it, must fit as well.
         spare_s = seconds_left - 2 * self._building_s(start) - 0.02 * seconds_left
         attempts = {(each.recovery[:-1], each.pruning) for each in tried if each.recovery}
