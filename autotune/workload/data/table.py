@@ -146,6 +146,8 @@ def _holds_text(column: pd.Series) -> bool:
 
 def _texts(column: pd.Series, path: Path) -> list[str]:
     _refuse_any(column.isna(), column, path, "the text is missing.")
+    if _blank(column).all():
+        raise InputError(f"{path}: the column `{column.name}` holds no text.")
     # A list holds the words of a sentence, as token-classification sets store them.
     return [" ".join(text) if isinstance(text, list | np.ndarray) else str(text) for text in column]
 
