@@ -33,8 +33,7 @@ FLOOR = 0.99
 
 @dataclass(frozen=True)
 class Finish:
-    ms_per_row: float
-    memory_mb: float  # over that of a process that serves nothing
+    cost: float  # ms a row; or MB over those of a process that serves nothing
     kept: float
     gate: str  # what the gate's accuracy checks say of it on the scored rows
 
@@ -99,38 +98,27 @@ def race(workload: Workload, material: Material, work: Path, seconds: float) -> 
     finishes = {}
     for name, each in zip(servers, turns, strict=True):
         verdict = judge(scoring, outputs[name], truth, FLOOR, len(scored))
-        finishes[name] = Finish(
-            each.measurement.timing.ms_per_row,
-            each.measurement.memory_mb - empty_mb,
-            verdict.kept,
-            verdict.status,
-        )
+        cost = each.measurement.timing.ms_per_row
+        if workload.objective == "memory":
+            cost = each.measurement.memory_mb - empty_mb
+        finishes[name] = Finish(cost, verdict.kept, verdict.status)
     return finishes
 
 
 def report(name: str, outcome: dict[str, Any], finishes: dict[str, Finish]) -> None:
+    unit = "MB" if WORKLOADS[name].objective == "memory" else "ms a row"
     champion = finishes[CHAMPION]
     print(f"\n## {name}: {outcome['trials']} trials in {outcome['elapsed_s']:.0f} s")
     print(f"\nChampion: {outcome['champion']['recipe']}\n")
-    print("| Model | ms a row | MB | Kept | Gate | Champion's speed over it |\n" + "|---" * 6 + "|")
+    print(f"| Model | {unit} | Kept | Gate | Champion's gain over it |\n" + "|---" * 5 + "|")
     for model, finish in finishes.items():
-        ratio = finish.ms_per_row / champion.ms_per_row
-        print(
-            f"| {model} | {finish.ms_per_row:.3g} | {finish.memory_mb:.0f} | {finish.kept:.2%} "
-            f"| {finish.gate} | {ratio:.2f}x |"
-        )
-    rivals = sorted(
-        (f.ms_per_row, n, f) for n, f in finishes.items() if n != CHAMPION and f.kept >= FLOOR
-    )
-    for title, (ms, model, finish) in zip(
-        ["Best peer", *["Next peer"] * len(rivals)], rivals, strict=False
-    ):
-        print(
-            f"\n{title}: {model}. The champion is {ms / champion.ms_per_row:.2f}x as fast, "
-            f"in {champion.memory_mb / finish.memory_mb:.2f}x the memory.",
-            flush=True,
-        )
-        if finish.gate == "passed":
+        gain = finish.cost / champion.cost
+        print(f"| {model} | {finish.cost:.4g} | {finish.kept:.2%} | {finish.gate} | {gain:.2f}x |")
+    rivals = sorted((f.cost, n) for n, f in finishes.items() if n != CHAMPION and f.kept >= FLOOR)
+    for at, (cost, model) in enumerate(rivals):
+        title, gain = "Next peer" if at else "Best peer", cost / champion.cost
+        print(f"\n{title}: {model}. The champion's gain over it is {gain:.2f}x.", flush=True)
+        if finishes[model].gate == "passed":
             break
 
 

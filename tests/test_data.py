@@ -86,6 +86,7 @@ def test_decimal_commas(tmp_path):
         ('text,label\n"a,1\nb,0\n', TEXT, "line 2: a quote"),
         ("text,label\na,1\nb,\n", TEXT, "line 3, column `label`: no label"),
         ("title,body,label\na,b,1\n", TEXT, "Set `inputs:`"),
+        ("text,label\n,1\n,0\n", TEXT, "holds no text"),
         ("text,text\na,b\n", TEXT, "two columns"),
         ("text,y\na,1\n", Wanted(text=True, label="z", label_required=True), "has no `z`"),
         ("a;b\n1,234;1\n2,500;2\n", NUMBERS, "line 2, column `a`: '1,234' is not a clear number"),
