@@ -48,22 +48,17 @@ def new_folder(destination: Path) -> Iterator[Path]:
         shutil.move(folder, destination)
 
 
-def link_files(source: Path, target: Path) -> None:
-    """Give `target` the files of `source` that it lacks, without a second copy on disk."""
-    for file in _files(source):
-        if not (link := target / file.relative_to(source)).exists():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.hardlink_to(file)
+def copy_files(source: Path, target: Path) -> None:
+    """Not hard links: ONNX refuses to read weights from a file that has several."""
+    shutil.copytree(source, target, dirs_exist_ok=True)
 
 
 def folder_digest(folder: Path) -> str:
     return digest(*(digest(file.read_bytes()) for file in _files(folder)))
 
 
-def folder_mb(folder: Path, split_links: bool = False) -> float:
-    """With `split_links`, a file's size is shared among the folders that hold it."""
-    found = [file.stat() for file in _files(folder)]
-    return sum(each.st_size / (each.st_nlink if split_links else 1) for each in found) / 1e6
+def folder_mb(folder: Path) -> float:
+    return sum(file.stat().st_size for file in _files(folder)) / 1e6
 
 
 def _files(folder: Path) -> list[Path]:

@@ -149,6 +149,7 @@ def test_a_cascade_around_a_downsampled_pruned_and_recovered_model(photos, name,
     margins = np.diff(np.sort(outputs[first])[:, -2:])
     assert margins[passed_on].max() <= margins[~passed_on].min() + 1e-4
     assert np.array_equal(*(each[~passed_on].argmax(1) for each in outputs.values()))
+    photos.builder.build(replace(first, quantization="dynamic"))  # its stages stay usable
     packaging.package(photos, cascade, tmp_path / "package")
     files = [file for file in (tmp_path / "package/data").rglob("*") if file.is_file()]
     assert not any(file.suffix == ".npy" or "rankings" in file.name for file in files)

@@ -18,7 +18,7 @@ def trim(cache: Path, in_use: Collection[Path], cap_mb: float = CAP_MB) -> None:
             entry.touch()
     entries = [entry for entry in cache.iterdir() if entry.is_dir()]
     finished = [entry for entry in entries if not entry.name.startswith(UNFINISHED_PREFIX)]
-    sizes = {entry: folder_mb(entry, split_links=True) for entry in finished}
+    sizes = {entry: folder_mb(entry) for entry in finished}
     excess_mb = sum(sizes.values()) - cap_mb
     for entry in sorted(finished, key=lambda each: each.stat().st_mtime):
         if excess_mb <= 0 or entry in in_use:  # those were touched last

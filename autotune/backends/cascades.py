@@ -7,7 +7,7 @@ from autotune.recipe import Recipe
 from autotune.runtime.cascade import log_softmax, margins, to_logits
 from autotune.runtime.manifest import FALLBACK_FOLDER, Escalation, Settings
 from autotune.runtime.predictor import Predictor
-from autotune.storage import link_files
+from autotune.storage import copy_files
 
 SCALES = np.geomspace(0.25, 4, 57)
 SCORES_FILE = "scores.npy"
@@ -16,15 +16,15 @@ SCORES_FILE = "scores.npy"
 def pair(build: Build, first: Settings, fallback: Recipe) -> None:
     """Runs the first stage once, for the rules of every escalation share."""
     assert build.fallback is not None
-    link_files(build.source, build.target)
-    link_files(build.fallback, build.target / FALLBACK_FOLDER)
+    copy_files(build.source, build.target)
+    copy_files(build.fallback, build.target / FALLBACK_FOLDER)
     model = Predictor(build.source, first)
     [scores] = build.bundle.search.collect(model.predict, first.batch_size).values()
     np.save(build.target / SCORES_FILE, scores)
 
 
 def fit_rule(build: Build, share: float, fallback: Recipe) -> None:
-    link_files(build.source, build.target)
+    copy_files(build.source, build.target)
     (build.target / SCORES_FILE).unlink()  # it tells of the user's rows, so no package gets it
     scoring = build.bundle.facts.scoring
     reference = build.bundle.search.truth().reference[scoring.output]

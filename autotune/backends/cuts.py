@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune.backends.base import Build, Step
 from autotune.recipe import Recipe
-from autotune.storage import link_files
+from autotune.storage import copy_files
 
 RANKINGS_FILE = "rankings.pt"
 AUGMENTED_SHARE = 0.6  # or more, where there are few rows
@@ -57,7 +57,7 @@ def survey(build: Build) -> None:
     rankings = rank_parts(
         module, modules.example(build), batches, _logits(build), _fast_bf16(build)
     )
-    link_files(build.source, build.target)
+    copy_files(build.source, build.target)
     torch.save(rankings, build.target / RANKINGS_FILE)
 
 
