@@ -39,6 +39,8 @@ def search(preparation: Preparation, progress: Progress) -> Outcome:
     registry = Registry(client, config.name)
     registry.champion(hardware.target)
     preparation.raise_if_failed()
+    if budget.left_s <= 0:  # starting Ray would take the grace as well
+        raise too_short(budget)
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.ExitStack())
         cluster.enter_context(connection.connect(MAX_SLOTS))
