@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,7 @@ hypothesis.settings.load_profile("seeded")
 for variable in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):  # never a developer's own servers
     os.environ.pop(variable, None)
 
+PRIVACY = re.compile(r"^RAY_|TELEMETRY")
 ROOT = Path(__file__).parents[1]
 AUTOTUNE = str(Path(sys.executable).with_name("autotune"))
 
@@ -49,10 +51,12 @@ class Project:
         (self.folder / "autotune.yaml").write_text(yaml.safe_dump(self.config))
 
     def start(self, *arguments, prefix=()):
+        # The command must set these itself, as it does for a user who has never heard of them.
+        shell = {key: value for key, value in os.environ.items() if not PRIVACY.search(key)}
         return subprocess.Popen(
             [*prefix, AUTOTUNE, *arguments],
             cwd=self.folder,
-            env=os.environ | self.environment | {"TEST_PROJECT": str(self.folder)},
+            env=shell | self.environment | {"TEST_PROJECT": str(self.folder)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -11,6 +11,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+import ray
+from ray._private import ray_constants
 
 from autotune.errors import as_input_error
 
@@ -24,18 +26,19 @@ OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray takes; only small results 
 
 @contextlib.contextmanager
 def connect(slots: int) -> Iterator[None]:
-    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # else `uv run` uploads the working folder
     address = os.environ.get("RAY_ADDRESS", "local")
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    with _local(slots) if address in ("local", "") else _joined(address):
+    with (
+        # Else `uv run` uploads the working folder. Ray read its variables when it was imported.
+        patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        _local(slots) if address in ("local", "") else _joined(address),
+    ):
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
         yield
 
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
-    import ray
-
     with as_input_error(f"Could not join the Ray cluster at {address}"):
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     try:
@@ -46,14 +49,16 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _local(slots: int) -> Iterator[None]:
-    os.environ.update(_LOCAL_SETTINGS)  # some are read at import
-    import ray
-
     ours = set(psutil.Process().children(recursive=True))
     # In /tmp, because a socket's path may have only 107 bytes.
-    with tempfile.TemporaryDirectory(
+    private = tempfile.TemporaryDirectory(
         prefix="autotune-", dir="/tmp", ignore_cleanup_errors=True
-    ) as home:
+    )
+    with (
+        private as home,
+        patch.dict(os.environ, _LOCAL_SETTINGS),  # for Ray's own processes
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # and for this one
+    ):
         # Without this file in HOME, Ray's head asks cloud metadata addresses who it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         try:
