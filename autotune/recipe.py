@@ -1,11 +1,19 @@
 """One variant of a model."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-Quantization = Literal["none", "dynamic", "static", "int4"]
+Quantization = Literal["none", "dynamic", "smoothed", "static", "int4"]
 Precision = Literal["fp32", "bf16", "fp16"]
-Round = tuple[float, int]  # the ratio pruned to, and the seconds of recovery that followed
+INT4_BLOCK = 32  # weights that share a scale
+
+
+class Round(NamedTuple):
+    """Of recovery."""
+
+    pruning: float  # the ratio cut to before it
+    seconds: int
+    bits: int | None = None  # to which it rounds, if it is quantization-aware
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,7 @@ class Recipe:
     batch_size: int = 1
     threads: int = 1
     streams: int | None = None  # batches in flight at once; None where the runtime has one
-    downsampling: float = 0.0  # the share of an image's pixels that is cut
+    downsampling: float = 0.0  # the share of an image's pixels or patches that is cut
     recovery: tuple[Round, ...] = ()
     escalation: float = 0.0  # the share of the search rows that a cascade passes on
     fallback: "Recipe | None" = None  # to which it passes them; of the same runtime
@@ -29,12 +37,12 @@ class Recipe:
     def from_json(cls, fields: dict[str, Any]) -> "Recipe":
         recipe = cls(**fields)
         fallback = cls.from_json(fields["fallback"]) if recipe.fallback else None
-        rounds = tuple((ratio, seconds) for ratio, seconds in recipe.recovery)
+        rounds = tuple(Round(*each) for each in recipe.recovery)
         return replace(recipe, recovery=rounds, fallback=fallback)
 
     def settings(self) -> dict[str, Any]:
         found = asdict(self) | {
-            "recovery": self.recovery or None,
+            "recovery": tuple(map(tuple, self.recovery)) or None,
             "fallback": self.fallback and self.fallback.arithmetic,
         }
         return {name: value for name, value in found.items() if value is not None}
@@ -42,15 +50,16 @@ class Recipe:
     @property
     def depends_on_batch(self) -> bool:
         """Dynamic int8 takes its scales from the whole batch."""
-        return any(each and each.quantization == "dynamic" for each in (self, self.fallback))
+        stages = filter(None, (self, self.fallback))
+        return any(each.quantization in ("dynamic", "smoothed") for each in stages)
 
     @property
     def is_cut(self) -> bool:
-        return bool(self.pruning or self.downsampling)
+        return bool(self.pruning or self.downsampling or self.recovery)
 
     @property
     def recovery_s(self) -> int:
-        return sum(seconds for _, seconds in self.recovery)
+        return sum(each.seconds for each in self.recovery)
 
     def numerics(self) -> "Recipe":
         """This recipe without the settings that change only its speed."""
@@ -82,7 +91,8 @@ class Recipe:
         if self.pruning:
             words.append(f"pruned-{self.pruning:.0%}")
         if self.recovery:
-            words.append(f"recovered-{self.recovery_s}s")
+            aware = "-qat" if self.recovery[-1].bits else ""
+            words.append(f"recovered-{self.recovery_s}s{aware}")
         if self.fallback:
             second = self.fallback.arithmetic
             words.append(f"cascade-{self.escalation:.0%}")

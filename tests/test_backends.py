@@ -13,7 +13,8 @@ import torch
 
 from autotune import runtime
 from autotune.backends import BACKENDS
-from autotune.recipe import Recipe
+from autotune.compress import downsample
+from autotune.recipe import Recipe, Round
 from autotune.runtime import predictor
 from autotune.runtime.predictor import Predictor
 from autotune.search.gate import packaging, speed
@@ -30,6 +31,7 @@ TECHNIQUES = {
     "bf16": {"precision": "bf16"},
     "fp16": {"precision": "fp16", "fusion": False},
     "dynamic": {"quantization": "dynamic"},
+    "smoothed": {"quantization": "smoothed"},
     "static": {"quantization": "static"},
     "int4": {"quantization": "int4"},
     "pruned": {"pruning": 0.25},
@@ -134,10 +136,25 @@ def photos(tmp_path_factory):
     return bench_for(project.prepare())
 
 
+@pytest.fixture(scope="module")
+def transformer(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("vit"), 90, model="vit.py:model", metric="agreement")
+    (project.folder / "vit.py").write_text("""import torch, transformers
+def model():
+    torch.manual_seed(0)
+    return transformers.ViTForImageClassification(transformers.ViTConfig(
+        image_size=32, patch_size=4, num_channels=1, num_labels=3, hidden_size=32,
+        num_hidden_layers=3, num_attention_heads=2, intermediate_size=64, initializer_range=0.2))
+""")
+    images = np.random.default_rng(0).normal(size=(90, 1, 32, 32)).astype("float32")
+    np.savez(project.folder / "data.npz", pixel_values=images)
+    return bench_for(project.prepare())
+
+
 @pytest.mark.parametrize("name", BACKENDS)
 def test_a_cascade_around_a_downsampled_pruned_and_recovered_model(photos, name, tmp_path):
     bundle, whole = photos.builder.bundle, Recipe(name)
-    first = replace(whole, downsampling=0.6, pruning=0.3, recovery=((0.3, 1),))
+    first = replace(whole, downsampling=0.6, pruning=0.3, recovery=(Round(0.3, 1, bits=8),))
     cascade = replace(first, escalation=0.3, fallback=whole)
     outputs = {
         each: bundle.holdout.collect(load(photos, each).predict, 7)["output"]
@@ -157,6 +174,37 @@ def test_a_cascade_around_a_downsampled_pruned_and_recovered_model(photos, name,
     code = f"""import sys; sys.modules["autotune"] = None; import mlflow, numpy
 print(mlflow.pyfunc.load_model("{tmp_path}/package").predict(numpy.ones((2, 1, 32, 32))).shape)"""
     assert subprocess.check_output([sys.executable, "-c", code], cwd="/") == b"(2, 3)\n"
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_merged_tokens_survive_export(transformer, name, monkeypatch):
+    monkeypatch.setattr(downsample, "CROPPED_SHARES", ())
+    rows = transformer.builder.bundle.probes
+    merged = Recipe(name, fusion=True, downsampling=0.5, pruning=0.1)
+    eager = replace(merged, runtime="torch", fusion=False)
+    expected = rows.collect(load(transformer, eager).predict, 8)
+    assert drift(expected, rows.truth().reference) > 1e-3
+    for size in (1, 5):
+        assert drift(rows.collect(load(transformer, merged).predict, size), expected) < 1e-3
+
+
+def test_smoothing_keeps_the_outputs_and_tames_an_outlier():
+    import onnx_ir
+    import onnxruntime
+
+    from autotune.backends import onnx_smoothing
+
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(8, 4).eval(), torch.randn(2, 50, 8)
+    rows[..., 3] *= 100
+    for example in (rows, rows[0]):  # MatMul, then Gemm
+        model = torch.onnx.export(layer, (example,), input_names=["x"], verbose=False).model
+        onnx_smoothing.smooth(model, [[example.numpy()]])
+        model.graph.outputs.append(model.graph[0].outputs[0])
+        session = onnxruntime.InferenceSession(onnx_ir.to_proto(model).SerializeToString())
+        found, smoothed = session.run(None, {"x": example.numpy()})
+        assert np.allclose(found, layer(example).detach(), atol=1e-4)
+        assert np.abs(smoothed).max() < 0.2 * example.abs().max()
 
 
 def test_int8_embedding_tables_keep_each_rows_scale():

@@ -1,5 +1,6 @@
 import copy
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,11 +9,14 @@ import torch
 import transformers
 from torch import nn
 
+from autotune.compress import merging
 from autotune.compress import recover as recovery
 from autotune.compress.augment import augment
+from autotune.compress.balance import balance
 from autotune.compress.downsample import downsample
 from autotune.compress.layers import Constant
 from autotune.compress.prune import prune, rank_parts
+from autotune.compress.rounding import rounded
 from autotune.workload.adapters import Flat, Logits
 from tests import hub
 from tests.samples import shapes
@@ -135,8 +139,9 @@ def test_a_model_with_nothing_to_prune_says_so():
 
 
 @pytest.mark.parametrize("build", [timm_vit, hub_vit, resnet])
-def test_downsampling_takes_the_same_images_and_computes_on_fewer_pixels(build):
+def test_downsampling_takes_the_same_images_and_computes_on_fewer_pixels(build, monkeypatch):
     original, images = build()
+    monkeypatch.setattr("autotune.compress.downsample.find_attentions", lambda *_: [])
     smaller = downsample(copy.deepcopy(original), 0.5, [[images]], classes=True)
     seen = []
     first = next(layer for layer in smaller.modules() if isinstance(layer, nn.Conv2d))
@@ -145,16 +150,55 @@ def test_downsampling_takes_the_same_images_and_computes_on_fewer_pixels(build):
     assert 0.4 < seen[0] / images.numel() < 0.6
 
 
+@pytest.mark.parametrize("build", [timm_vit, hub_vit])
+def test_merging_tokens_that_are_alike_changes_nothing(build):
+    original, images = build()
+    for name, weight in original.named_parameters():
+        weight.data.normal_(0, 0 if "pos" in name else 0.3)
+    # Two kinds of patch, in unequal numbers: the merged ones must count for all their members.
+    kinds = (torch.rand(16, 1, 8, 8) < 0.3).repeat_interleave(4, 2).repeat_interleave(4, 3)
+    images = torch.where(kinds, images[..., :1, :1], images[..., 1:2, :1])
+    images += 1e-4 * torch.randn_like(images)
+    smaller = downsample(copy.deepcopy(original), 0.5, [[images]], classes=True)
+    tokens = []
+    for layer in smaller.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].shape[1]))
+    assert error(smaller, original, images) < 0.01
+    assert tokens[0] == 65 and tokens[-2] < 30
+
+
+@pytest.mark.parametrize("ratio", [0.1, 0.4, 0.67])
+def test_the_merging_schedule_saves_its_ratio(ratio):
+    counts = merging.schedule(196, 1, 12, ratio)
+    assert counts[0] == 197 and counts == sorted(counts, reverse=True)
+    assert np.mean(counts[:-1]) / 3 + np.mean(counts[1:]) * 2 / 3 == pytest.approx(
+        197 * (1 - ratio), abs=2
+    )
+
+
+def test_balancing_changes_no_output_and_spares_int8():
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.GELU()]
+    original, images = flat(nn.Sequential(*layers, nn.Conv2d(8, 2, 1))), torch.randn(16, 3, 9, 9)
+    original.model[1].weight.data *= torch.logspace(0, 3, 8)
+    original.model[3].weight.data /= torch.logspace(0, 3, 8)[:, None, None]
+    balanced = balance(copy.deepcopy(original), [images[:3]], [[images]])
+    assert error(balanced, original, images) == 0
+    assert torch.equal(balanced.model[5].weight, original.model[5].weight)  # GELU would mind
+    with rounded(balanced, 8), rounded(plain := copy.deepcopy(original), 8):
+        assert error(balanced, original, images) < 0.3 * error(plain, original, images)
+
+
 def test_a_model_of_one_image_size_says_so():
     fixed = flat(nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 2)))
     with pytest.raises(ValueError, match="smaller images"):
         downsample(fixed, 0.5, [[torch.randn(4, 3, 32, 32)]], classes=True)
 
 
-def course(teacher, steps):
+def course(teacher, steps, **options):
     feeds = ([torch.randint(1, 20, (32, 9))] for _ in itertools.count())
     return recovery.Course(
-        copy.deepcopy(teacher), feeds, True, steps, clock=itertools.count().__next__
+        copy.deepcopy(teacher), feeds, True, steps, clock=itertools.count().__next__, **options
     )
 
 
@@ -163,6 +207,28 @@ def test_recovery_brings_a_cut_closer_to_the_original():
     smaller, unseen = pruned(original, 0.5, rows), torch.randint(1, 20, (500, 9))
     before = error(smaller, original, unseen)
     assert error(recovery.recover(smaller, course(original, 300)), original, unseen) < 0.9 * before
+
+
+def test_aware_recovery_leaves_weights_on_the_grid_and_beats_rounding():
+    original, _ = bert()
+    with rounded(plain := copy.deepcopy(original), 4):
+        unseen = torch.randint(1, 20, (500, 9))
+    trained = recovery.recover(copy.deepcopy(original), course(original, 300, bits=4))
+    weight = trained.model.model.bert.encoder.layer[0].intermediate.dense.weight
+    assert max(len(row.unique()) for row in weight) <= 16
+    assert error(trained, original, unseen) < 0.9 * error(plain, original, unseen)
+
+
+def test_an_interrupted_round_goes_on_from_its_checkpoint(tmp_path):
+    original, rows = bert()
+    smaller, whole = pruned(original, 0.5, rows), course(original, 200, checkpoint=tmp_path / "c")
+    feeds = itertools.chain(itertools.islice(whole.feeds, 140), map(int, "x"))
+    with pytest.raises(ValueError, match="'x'"):
+        recovery.recover(copy.deepcopy(smaller), replace(whole, feeds=feeds))
+    resumed = course(original, 200, checkpoint=tmp_path / "c")
+    recovered = recovery.recover(copy.deepcopy(smaller), resumed)
+    assert resumed.clock() < 30
+    assert error(recovered, original, rows) < 0.95 * error(smaller, original, rows)
 
 
 def test_recovery_that_does_harm_is_undone(monkeypatch):
@@ -177,6 +243,7 @@ def test_augmentation_keeps_the_form_of_the_rows():
     texts = [*hub.sentences(50), ""]
     changed = augment(texts, generator)
     assert len(changed) == len(texts) and sum(map(str.__ne__, texts, changed)) > 25
+    assert "zebra" in " ".join(augment(texts, generator, ["zebra"]))
     arrays = {"image": shapes.bars(9, seed=0)[0], "site": np.arange(9)}
     changed = augment(arrays, generator)
     assert np.array_equal(changed["site"], arrays["site"])

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
-from autotune.agent.shrinking import Ladders, Move, Shrinker
+from autotune.agent.proposal import Proposal
+from autotune.agent.shrinking import Ladders, Shrinker
 from autotune.backends.builder import Builder
 from autotune.goal import Goal
 from autotune.recipe import Recipe
@@ -17,6 +18,7 @@ _LINEAR_OPENING = [
     ("openvino", "static", "fp32"),
     ("onnxruntime", "dynamic", "fp32"),
     ("onnxruntime", "none", "fp32"),
+    ("onnxruntime", "smoothed", "fp32"),
     ("openvino", "none", "bf16"),
 ]
 _CONVOLUTION_OPENING = [
@@ -35,12 +37,6 @@ _OUTSIDERS = [("openvino", "none", "fp32"), ("openvino", "dynamic", "fp32")]
 _TUNABLE = ("precision", "streams", "batch_size", "threads", "fusion")
 LEADERS_TUNED = 3
 WITHIN_REACH = 1.6  # of the best; tuning seldom makes up more
-
-
-@dataclass(frozen=True)
-class Proposal:
-    recipe: Recipe
-    reason: str
 
 
 class Planner:
@@ -91,32 +87,21 @@ class Planner:
             return is_open(recipe) and being_built.isdisjoint(builder.unbuilt(recipe))
 
         shrinker = Shrinker(self._ladders, self._goal, builder.bundle.facts, results)
-        likely: list[Move] = [
-            *((each, "interrupted earlier") for each in interrupted),
-            *((each, "a usual winner") for each in self._opening),
-        ]
-        # A cut is judged against the best whole model, which must be known first.
-        if set(running).isdisjoint(self._opening):
-            whole = [each for each in leaders[:1] if not each.recipe.is_cut]
-            likely += [*shrinker.cascades(), *self._neighbours(whole)]
-            likely += [*shrinker.transplants(), *shrinker.cuts()]
         # Timings pause builds, so long shots wait until nothing likelier is running.
         idle = self._long_shots.issuperset(running)
-        long_shots: list[Move] = [
-            *self._neighbours(leaders),
-            *((each, "an occasional winner") for each in self._outsiders),
-        ]
-        recoveries = list(shrinker.recoveries(seconds_left, tried))
-        for move in [*likely, *(long_shots if idle else ()), *recoveries]:
-            if ready(recipe := move[0]):
-                if recovery_s := builder.recovery_left_s(recipe):
-                    if recovery_s > seconds_left:
-                        continue
-                    if running:
-                        return None
-                elif move not in likely:
-                    self._long_shots.add(recipe)
-                return Proposal(*move)
+        stages = (
+            self._likely(shrinker, leaders, running, interrupted),
+            self._unlikely(leaders) if idle else (),
+            shrinker.recoveries(seconds_left, tried),
+        )
+        for stage, proposals in enumerate(stages):
+            for proposal in (each for each in proposals if ready(each.recipe)):
+                recovery_s = builder.recovery_left_s(proposal.recipe)
+                if recovery_s > seconds_left:
+                    continue
+                if stage and not recovery_s:
+                    self._long_shots.add(proposal.recipe)
+                return None if recovery_s and running else proposal
         if not idle:
             return None
         candidates = [
@@ -126,6 +111,26 @@ class Planner:
             return None
         self._long_shots.add(recipe := self._sample(candidates))
         return Proposal(recipe, "chosen by the sampler")
+
+    def _likely(
+        self,
+        shrinker: Shrinker,
+        leaders: Sequence[Scored],
+        running: Collection[Recipe],
+        interrupted: Sequence[Recipe],
+    ) -> Iterator[Proposal]:
+        yield from (Proposal(each, "interrupted earlier") for each in interrupted)
+        yield from (Proposal(each, "a usual winner") for each in self._opening)
+        # A cut is judged against the best whole model, which must be known first.
+        if set(running).isdisjoint(self._opening):
+            yield from shrinker.cascades()
+            yield from self._neighbours([each for each in leaders[:1] if not each.recipe.is_cut])
+            yield from shrinker.transplants()
+            yield from shrinker.cuts()
+
+    def _unlikely(self, leaders: Sequence[Scored]) -> Iterator[Proposal]:
+        yield from self._neighbours(leaders)
+        yield from (Proposal(each, "an occasional winner") for each in self._outsiders)
 
     def _usual(self, families: Sequence[tuple[str, str, str]]) -> list[Recipe]:
         members = [
@@ -144,7 +149,7 @@ class Planner:
             -(recipe.streams or 1),
         )
 
-    def _neighbours(self, leaders: Sequence[Scored]) -> Iterator[Move]:
+    def _neighbours(self, leaders: Sequence[Scored]) -> Iterator[Proposal]:
         """One step in one setting that needs no long build."""
         costs = [self._goal.cost(leader.measurement) for leader in leaders]
         near = [
@@ -158,7 +163,7 @@ class Planner:
             for whole in self._next_values(leader.uncut(), name):
                 recipe = whole.with_cuts_of(leader)
                 recipe = replace(recipe, escalation=leader.escalation, fallback=leader.fallback)
-                yield recipe, f"another {name} for {leader}"
+                yield Proposal(recipe, f"another {name} for {leader}")
 
     def _next_values(self, recipe: Recipe, name: str) -> list[Recipe]:
         def in_line(other: Recipe) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.agent.proposal import Proposal
 from autotune.goal import Goal
-from autotune.recipe import Recipe
+from autotune.recipe import Recipe, Round
 from autotune.trial import Result, Scored, scored
 from autotune.workload.bundle import Facts
 
@@ -17,14 +18,13 @@ RISKS = (0.5, 0.1, 1.25)
 WORTHWHILE = 0.97
 LEAST_SAVING = 0.3  # cost falls at least as this power of the work that is left
 NEAR_TIE, RIVAL = 1.15, 1.4  # in cost, to the best whole model
-BOLD_FIRST_CUT, FIRST_CUT = 0.6, 0.1
-FIRST_DOWNSAMPLING = 0.5
+BOLD_FIRST_CUT, MODEST_FIRST_CUT, FIRST_CUT = 0.57, 0.4, 0.1
+COSTLY_DRIFT = 0.1
+SAFE_SHARE = 0.95  # of the allowed loss, where the search rows show what the gate will see
 # Rounds of recovery, in rows that the original could run in their time.
 FIRST_ROUND_ROWS, USELESS_ROUND_ROWS = 15_000, 2500
-ROUND_S = range(3, 901)
+ROUND_S, LEAST_ROUND_SHARE = range(3, 901), 0.08  # of the time that is left
 FRUITLESS_ROUNDS = 3
-
-Move = tuple[Recipe, str]
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,12 @@ class Shrinker:
             and not each.recipe.recovery
             and goal.shortfall(each.recipe, each.quality) > 0
         ]
+        promises = {each: self._promise(each) for each in self._variants}
         self._ranked = sorted(
-            (each for each in self._variants if self._promise(each) < math.inf), key=self._promise
+            (e for e in promises if promises[e] < math.inf), key=promises.__getitem__
         )
 
-    def cascades(self) -> Iterator[Move]:
+    def cascades(self) -> Iterator[Proposal]:
         """Around the most promising first stage, if that beats every whole model."""
         for first in [each for each in self._ranked if each.recipe.is_cut][:1]:
             for second in self._fallbacks(first):
@@ -75,23 +76,16 @@ class Shrinker:
                     if share and cost < WORTHWHILE * self._cost(second):
                         fallback = replace(second.recipe.numerics(), batch_size=1)
                         recipe = replace(first.recipe, escalation=share, fallback=fallback)
-                        yield recipe, f"passes on the unsure rows of {first.recipe}"
+                        yield Proposal(recipe, f"passes on the unsure rows of {first.recipe}")
 
-    def cuts(self) -> Iterator[Move]:
+    def cuts(self) -> Iterator[Proposal]:
         """A first guess, then a step at a time from the most promising cut."""
         if not self._whole:
             return
         ladders, carrier = self._ladders, self._carrier()
         unrecovered = [each for each in self._ranked if not each.recipe.recovery]
         best = unrecovered[0].recipe if unrecovered else carrier
-        # Convolutional networks have little to spare, and a transformer with a cascade much.
-        bold = self._cascading and self._facts.mostly_linear
-        pruning = BOLD_FIRST_CUT if bold else FIRST_CUT
-        guesses = [replace(carrier, pruning=_nearest(ladders.pruning, pruning))]
-        if self._cascading:
-            first = _nearest(ladders.downsampling, FIRST_DOWNSAMPLING)
-            guesses.insert(0, replace(carrier, downsampling=first))
-        moves = [] if best.is_cut else [(recipe, "a first cut") for recipe in guesses]
+        moves = [] if best.is_cut else [(each, "a first cut") for each in self._guesses(carrier)]
         start = carrier.with_cuts_of(best)
         for direction, name in itertools.product((1, -1), ("downsampling", "pruning")):
             value: Any = _step(getattr(ladders, name), getattr(start, name), direction)
@@ -100,18 +94,18 @@ class Shrinker:
         known = {_cuts(e.recipe) for e in self._variants if _family(e.recipe) == _family(carrier)}
         for recipe, reason in moves:
             if _cuts(recipe) not in known and not self.rules_out(recipe, cascading=True):
-                yield recipe, reason
+                yield Proposal(recipe, reason)
 
-    def transplants(self) -> Iterator[Move]:
+    def transplants(self) -> Iterator[Proposal]:
         """The best cut, once in each rival way of running: runtimes gain unequally from it."""
         cut = [each.recipe for each in self._ranked if each.recipe.is_cut]
         known = {_family(each.recipe) for each in self._variants if each.recipe.is_cut}
         for rival in [each.recipe for each in self._within(RIVAL) if cut]:
             if _family(rival) not in known:
                 known.add(_family(rival))
-                yield rival.with_cuts_of(cut[0]), f"the cut of {cut[0]}, run another way"
+                yield Proposal(rival.with_cuts_of(cut[0]), f"the cut of {cut[0]}, run another way")
 
-    def recoveries(self, seconds_left: float, tried: Collection[Recipe]) -> Iterator[Move]:
+    def recoveries(self, seconds_left: float, tried: Collection[Recipe]) -> Iterator[Proposal]:
         """Deeper while that pays, then the best cut as it is, then longer on what fell short."""
         if not self._ladders.recovery or not self._whole:
             return
@@ -127,7 +121,8 @@ class Shrinker:
         start = best.recipe if best.recipe.is_cut else self._carrier()
         deeper = _step(self._ladders.pruning, start.pruning, 1)
         targets = [(start, deeper)] if deeper else []
-        if start.is_cut:  # a lower resolution wants adapting to before anything else
+        if start.is_cut or self._costly_bits(start):
+            # A lower resolution wants adapting to before anything else.
             adapt = start.downsampling and not start.recovery
             targets.insert(0 if adapt else len(targets), (start, start.pruning))
         if later:
@@ -137,12 +132,14 @@ class Shrinker:
         spare_s = seconds_left - 2 * self._building_s(start) - 0.02 * seconds_left
         attempts = {(each.recovery[:-1], each.pruning) for each in tried if each.recovery}
         for parent, ratio in targets:
-            wanted_s = max(FIRST_ROUND_ROWS * self._facts.row_s, 2 * parent.recovery_s, ROUND_S[0])
+            wanted_s = max(FIRST_ROUND_ROWS * self._facts.row_s, 2 * parent.recovery_s)
+            wanted_s = max(wanted_s, LEAST_ROUND_SHARE * seconds_left, ROUND_S[0])
             seconds = int(min(wanted_s, ROUND_S[-1], spare_s))
             useful = seconds >= max(ROUND_S[0], USELESS_ROUND_ROWS * self._facts.row_s)
             if useful and (parent.recovery, ratio) not in attempts:
-                rounds = (*parent.recovery, (ratio, seconds))
-                yield replace(parent, pruning=ratio, recovery=rounds), f"recovers from {parent}"
+                rounds = (*parent.recovery, Round(ratio, seconds, self._costly_bits(parent)))
+                recipe = replace(parent, pruning=ratio, recovery=rounds)
+                yield Proposal(recipe, f"recovers from {parent}")
 
     def rules_out(self, recipe: Recipe, cascading: bool = False) -> bool:
         """Whether it cuts as deep as a cut that lost too much."""
@@ -153,6 +150,29 @@ class Shrinker:
             for each in self._lost
             if not (cascading and each in self._ranked)
         )
+
+    def _guesses(self, carrier: Recipe) -> list[Recipe]:
+        """A classifier of texts or tables has weights to spare, and one of images has pixels."""
+        ladders, facts = self._ladders, self._facts
+        pruning = downsampling = FIRST_CUT
+        if facts.scoring.task == "classes":
+            downsampling = BOLD_FIRST_CUT if facts.mostly_linear else MODEST_FIRST_CUT
+            if facts.mostly_linear and not any(ladders.downsampling):
+                pruning = BOLD_FIRST_CUT if self._cascading else MODEST_FIRST_CUT
+        return [
+            replace(carrier, downsampling=_nearest(ladders.downsampling, downsampling)),
+            replace(carrier, pruning=_nearest(ladders.pruning, pruning)),
+        ]
+
+    def _costly_bits(self, recipe: Recipe) -> int | None:
+        """Of a quantization that costs accuracy, and whose rounding training can copy."""
+        smoothed = recipe.quantization == "smoothed" or (
+            recipe.quantization == "static" and self._facts.mostly_linear
+        )
+        drifts = [e.quality.drift for e in self._whole if _family(e.recipe) == _family(recipe)]
+        if smoothed or recipe.quantization == "none" or min(drifts, default=0) < COSTLY_DRIFT:
+            return None
+        return 4 if recipe.quantization == "int4" else 8
 
     def _cut_is_to_blame(self, result: Scored) -> bool:
         """And not its arithmetic, which may have left it little room."""
@@ -210,7 +230,9 @@ class Shrinker:
     def _promise(self, result: Scored) -> float:
         """What it would cost once it is safe enough, in a cascade if need be."""
         if not result.recipe.is_cut or not result.quality.regrets:
-            return self._steady_cost(result) if self._goal.has_hope(result) else math.inf
+            safe = self._facts.labelled or not result.recipe.is_cut
+            safe |= 1 - result.quality.kept <= SAFE_SHARE * self._goal.allowed_loss
+            return self._steady_cost(result) if safe and self._goal.has_hope(result) else math.inf
         share, fallbacks = self._escalation(result, RISKS[0]), self._fallbacks(result)
         if share is None or (share and not fallbacks):
             return math.inf

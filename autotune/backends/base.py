@@ -18,6 +18,7 @@ class Build:
     target: Path  # to fill; holds the interface and tokenizer already
     bundle: Bundle
     hardware: Hardware
+    checkpoint: Path  # a file that outlives an interrupted step
     fallback: Path | None = None  # a cascade's second stage
 
 

@@ -80,7 +80,7 @@ class Builder:
 
     def _steps(self, recipe: Recipe) -> list[Step]:
         # Cuts come first: they need the module, and int8 ranges must be those of what is left.
-        steps = [*cuts.steps(recipe), *BACKENDS[recipe.runtime].steps(recipe)]
+        steps = [*cuts.steps(recipe, self.bundle.facts), *BACKENDS[recipe.runtime].steps(recipe)]
         if fallback := recipe.fallback:
             first = replace(recipe.first_stage().numerics(), threads=len(self.hardware.cores))
             steps.append(Step(cascades.pair, (self.settings(first, True), fallback)))
@@ -92,5 +92,6 @@ class Builder:
             for name in (INTERFACE_FILE, TOKENIZER_FILE):
                 if (source / name).exists():
                     shutil.copyfile(source / name, target / name)
-            build = Build(source, target, self.bundle, self.hardware, fallback)
+            checkpoint = folder.with_suffix(".checkpoint")
+            build = Build(source, target, self.bundle, self.hardware, checkpoint, fallback)
             step.function(build, *step.settings)

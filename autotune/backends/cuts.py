@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from autotune.backends.base import Build, Step
-from autotune.recipe import Recipe
+from autotune.recipe import Recipe, Round
 from autotune.storage import copy_files
+from autotune.workload.bundle import Facts
 
 RANKINGS_FILE = "rankings.pt"
 AUGMENTED_SHARE = 0.6  # or more, where there are few rows
@@ -19,16 +20,21 @@ SORTED_BATCHES = 8  # texts are drawn for this many batches at once, to match th
 SURVEY_SHARE, SURVEY_ROWS, SURVEY_MAX_S = 0.02, range(48, 8193), 20
 
 
-def steps(recipe: Recipe) -> list[Step]:
-    """Downsampling is first, since it decides what each layer costs and carries."""
-    found = [Step(downsample, (recipe.downsampling,))] if recipe.downsampling else []
+def steps(recipe: Recipe, facts: Facts) -> list[Step]:
+    """Balancing is first, or it would move trained weights off their grid.
+
+    Downsampling is next, since it decides what each layer costs and carries.
+    """
+    balanced = not facts.mostly_linear and (recipe.is_cut or recipe.quantization == "static")
+    found = [Step(balance)] if balanced else []
+    found += [Step(downsample, (recipe.downsampling,))] if recipe.downsampling else []
     pruned = 0.0
-    for ratio, seconds in (*recipe.recovery, (recipe.pruning, 0)):
+    for ratio, seconds, bits in (*recipe.recovery, Round(recipe.pruning, 0)):
         if ratio > pruned:
             found += [Step(survey), Step(prune, (round(1 - (1 - ratio) / (1 - pruned), 4),))]
             pruned = ratio
         if seconds:
-            found.append(Step(recover, (seconds, len(found)), recovery_s=seconds))
+            found.append(Step(recover, (seconds, bits, len(found)), recovery_s=seconds))
     return found
 
 
@@ -37,9 +43,18 @@ def downsample(build: Build, ratio: float) -> None:
     from autotune.compress import downsample as downsampling
 
     module = modules.load_module(build.source)
-    batches = [_tensors(feed) for feed in build.bundle.calibration_feeds(batch_size=8)[:6]]
-    smaller = downsampling.downsample(module, ratio, batches, _logits(build), _fast_bf16(build))
+    smaller = downsampling.downsample(
+        module, ratio, _sample(build), _logits(build), _fast_bf16(build)
+    )
     modules.save_eager(smaller, build)
+
+
+def balance(build: Build) -> None:
+    from autotune.backends import modules
+    from autotune.compress import balance as balancing
+
+    module, example = modules.load_module(build.source), modules.example(build)
+    modules.save_eager(balancing.balance(module, example, _sample(build)), build)
 
 
 def survey(build: Build) -> None:
@@ -72,7 +87,7 @@ def prune(build: Build, ratio: float) -> None:
     modules.save_eager(pruning.prune(module, ratio, modules.example(build), rankings), build)
 
 
-def recover(build: Build, seconds: int, seed: int) -> None:
+def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:
     import torch
 
     from autotune.backends import modules
@@ -86,14 +101,17 @@ def recover(build: Build, seconds: int, seed: int) -> None:
         seconds=seconds,
         device=build.hardware.target,
         bf16=build.hardware.computes_in("bf16"),
+        bits=bits,
+        checkpoint=build.checkpoint,
     )
     modules.save_eager(recovery.recover(modules.load_module(build.source), course), build)
+    build.checkpoint.unlink(missing_ok=True)
 
 
 def _feeds(build: Build, seed: int) -> Iterator[Any]:
     """Batches of training rows, most of them augmented, without end."""
-    from autotune.compress.augment import augment
-    from autotune.runtime.feeds import feeder
+    from autotune.compress.augment import augment, lexicon
+    from autotune.runtime.feeds import TextFeeder, feeder
 
     bundle, generator = build.bundle, np.random.default_rng(seed)
     feeds, size, known = (
@@ -101,15 +119,20 @@ def _feeds(build: Build, seed: int) -> Iterator[Any]:
         _batch_rows(build),
         bundle.training,
     )
+    words = lexicon(feeds.tokenizer) if isinstance(feeds, TextFeeder) else []
     drawn = size * (SORTED_BATCHES if bundle.interface.text else 1)
     plain_share = (1 - AUGMENTED_SHARE) * min(1, len(known) / ROWS_THAT_SUFFICE)
     for number in itertools.count():
         rows = known.inputs(generator.choice(len(known), drawn, len(known) < drawn).tolist())
         unseen = number % 2 == 0 and number * drawn < 2 * len(known)
         if not unseen and generator.random() > plain_share:
-            rows = augment(rows, generator)
+            rows = augment(rows, generator, words)
         batches = feeds.batches(rows, size)
         yield from (_tensors(batches[at][1]) for at in generator.permutation(len(batches)))
+
+
+def _sample(build: Build) -> list[Any]:
+    return [_tensors(feed) for feed in build.bundle.calibration_feeds(batch_size=8)[:6]]
 
 
 def _tensors(feed: Any) -> Any:

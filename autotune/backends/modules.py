@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autotune.backends.base import Build
-from autotune.compress import layers
+from autotune.compress import layers, merging
 from autotune.runtime.manifest import TOKEN_AXIS
 from autotune.runtime.torch_engine import CODE_FOLDER, ENVIRONMENT_FILE, load_module, to_tensors
 from autotune.workload.eager import save_module
@@ -23,7 +23,8 @@ def example(build: Build, device: str = "cpu", precision: str = "fp32") -> tuple
 
 
 def save_eager(module: torch.nn.Module, build: Build) -> None:
-    cloudpickle.register_pickle_by_value(layers)
+    for code in (layers, merging):
+        cloudpickle.register_pickle_by_value(code)
     save_module(module, build.target)
     shutil.copyfile(build.source / ENVIRONMENT_FILE, build.target / ENVIRONMENT_FILE)
     if (build.source / CODE_FOLDER).is_dir():

@@ -38,11 +38,11 @@ def _widen_mask(node: Any) -> None:
     tape = ir.tape.Tape()
     tokens = [tape.op("Shape", [each], {"start": -2, "end": -1}) for each in node.inputs[:2]]
     node.replace_input_with(3, tape.op("Expand", [mask, tape.op("Concat", tokens, {"axis": 0})]))
-    _name(tape, f"{node.name}.mask")
+    name_nodes(tape, f"{node.name}.mask")
     node.prepend(tape.nodes)
 
 
-def _name(tape: Any, prefix: str) -> None:
+def name_nodes(tape: Any, prefix: str) -> None:
     for at, node in enumerate(tape.nodes):
         node.name = node.outputs[0].name = f"{prefix}_{at}"
 
@@ -55,14 +55,14 @@ def _before_split(heads: Any) -> Any:
 
 
 def _after_join(heads: Any) -> Any:
-    swap = _only_reader(heads)
-    reshape = _only_reader(swap.outputs[0]) if _swaps(swap) else None
+    swap = only_reader(heads)
+    reshape = only_reader(swap.outputs[0]) if _swaps(swap) else None
     if reshape is None or reshape.op_type != "Reshape" or reshape.outputs[0].is_graph_output():
         return None
     return reshape.outputs[0] if _holds(reshape.outputs[0], heads) else None
 
 
-def _only_reader(value: Any) -> Any:
+def only_reader(value: Any) -> Any:
     readers = value.consumers()
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
@@ -86,7 +86,7 @@ def quantize_tables(model: ir.Model) -> None:
     graph = model.graph
     for node in [each for each in graph if each.op_type == "Gather"]:
         table, indices = node.inputs
-        if table is None or table.const_value is None or _only_reader(table) is None:
+        if table is None or table.const_value is None or only_reader(table) is None:
             continue
         values = table.const_value.numpy()
         by_row = values.ndim == 2 and node.attributes.get_int("axis", 0) == 0
@@ -102,7 +102,7 @@ def quantize_tables(model: ir.Model) -> None:
             )
         )
         rows = tape.op("Mul", [tape.op("Cast", [codes], {"to": ir.DataType.FLOAT}), scale])
-        _name(tape, f"{table.name}.lookup")
+        name_nodes(tape, f"{table.name}.lookup")
         for initializer in tape.initializers:
             graph.register_initializer(initializer)
         ir.convenience.replace_nodes_and_values(

@@ -5,13 +5,13 @@ from typing import Any
 
 from autotune.backends.base import Build, Step
 from autotune.host.hardware import Hardware
-from autotune.recipe import Recipe
+from autotune.recipe import INT4_BLOCK, Recipe
 from autotune.runtime.cpu import int8_can_saturate
 from autotune.workload.bundle import Facts
 
 _MATRIX_PRODUCTS = ["MatMul", "Gemm"]
 _OPSET_WITH_ATTENTION = 23
-_INT4_BLOCK, _INT8_ARITHMETIC = 32, 4  # weights that share a scale; MatMulNBits' accuracy level
+_INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level
 
 
 class OnnxRuntime:
@@ -20,7 +20,7 @@ class OnnxRuntime:
     def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
         if hardware.gpu or recipe.precision != "fp32":
             return None
-        if recipe.quantization in ("dynamic", "int4") and not facts.linear_share:
+        if recipe.quantization in ("dynamic", "smoothed", "int4") and not facts.linear_share:
             return None
         # Unfused, a statically quantized graph converts back and computes in float.
         return None if recipe.quantization == "static" and not recipe.fusion else recipe
@@ -28,7 +28,8 @@ class OnnxRuntime:
     def steps(self, recipe: Recipe) -> list[Step]:
         quantize = {
             "none": [],
-            "dynamic": [Step(quantize_dynamic)],
+            "dynamic": [Step(quantize_dynamic, (False,))],
+            "smoothed": [Step(quantize_dynamic, (True,))],
             "static": [Step(quantize_static)],
             "int4": [Step(quantize_weights)],
         }
@@ -57,11 +58,11 @@ def export(build: Build) -> None:
     exported.save(build.target / MODEL_FILE, external_data=True)
 
 
-def quantize_dynamic(build: Build) -> None:
+def quantize_dynamic(build: Build, smoothed: bool) -> None:
     from onnxruntime import quantization
 
     quantization.quantize_dynamic(
-        **_quantizer_arguments(build), op_types_to_quantize=_MATRIX_PRODUCTS
+        **_quantizer_arguments(build, smoothed), op_types_to_quantize=_MATRIX_PRODUCTS
     )
 
 
@@ -93,7 +94,7 @@ def quantize_weights(build: Build) -> None:
 
     quantizer = MatMulNBitsQuantizer(
         _read(build, int8_tables=False),
-        block_size=_INT4_BLOCK,
+        block_size=INT4_BLOCK,
         accuracy_level=_INT8_ARITHMETIC,
         op_types_to_quantize=("MatMul", "Gather"),
     )
@@ -101,13 +102,15 @@ def quantize_weights(build: Build) -> None:
     quantizer.model.save_model_to_file(str(build.target / MODEL_FILE), True)
 
 
-def _read(build: Build, int8_tables: bool = True) -> Any:
+def _read(build: Build, int8_tables: bool = True, smoothed: bool = False) -> Any:
     import onnx_ir
 
-    from autotune.backends import onnx_graph
+    from autotune.backends import onnx_graph, onnx_smoothing
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
     graph = onnx_ir.external_data.load_to_model(onnx_ir.load(build.source / MODEL_FILE))
+    if smoothed:
+        onnx_smoothing.smooth(graph, build.bundle.calibration_feeds(batch_size=8))
     if int8_tables:
         onnx_graph.quantize_tables(graph)
     model = onnx_ir.to_proto(graph)
@@ -116,13 +119,13 @@ def _read(build: Build, int8_tables: bool = True) -> Any:
     return model
 
 
-def _quantizer_arguments(build: Build) -> dict[str, Any]:
+def _quantizer_arguments(build: Build, smoothed: bool = False) -> dict[str, Any]:
     import onnx
 
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
     return {
-        "model_input": _read(build),
+        "model_input": _read(build, smoothed=smoothed),
         "model_output": build.target / MODEL_FILE,
         "use_external_data_format": True,  # mapped when it loads, and not read into a copy
         "per_channel": True,

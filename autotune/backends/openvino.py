@@ -4,13 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from autotune.backends.base import Build, Step
 from autotune.host.hardware import Hardware
-from autotune.recipe import Recipe
+from autotune.recipe import INT4_BLOCK, Recipe
 from autotune.runtime.cpu import int8_can_saturate
+from autotune.runtime.feeds import Feed
 from autotune.workload.bundle import Facts
+from autotune.workload.metrics import Outputs, drift
 
-_INT4_GROUP = 32  # weights that share a scale
+# How far SmoothQuant moves outliers into the weights. The wrong one gives several times the error,
+# so the second is tried where the first does badly. Other inputs than text try them in reverse.
+_TEXT_SMOOTHINGS = (0.95, 0.5)
+_GOOD_DRIFT, _CHECKED_FEEDS = 0.15, 3
 
 
 class OpenVino:
@@ -18,6 +25,8 @@ class OpenVino:
 
     def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
         if hardware.gpu or not hardware.computes_in(recipe.precision):
+            return None
+        if recipe.quantization == "smoothed":
             return None
         # Activations are quantized on the fly only in fp32, and only for matrix products.
         if recipe.quantization in ("dynamic", "int4") and (
@@ -64,28 +73,66 @@ def compress_weights(build: Build, bits: int) -> None:
             group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST
         )
         mode = nncf.CompressWeightsMode.INT4_ASYM
-        options = {"mode": mode, "group_size": _INT4_GROUP, "advanced_parameters": fallback}
+        options = {"mode": mode, "group_size": INT4_BLOCK, "advanced_parameters": fallback}
     _save(nncf.compress_weights(_read(build), **options), build)
 
 
 def quantize_static(build: Build) -> None:
-    import nncf
-
-    model = _read(build)
-    operations = {operation.get_type_name() for operation in model.get_ops()}
-    attends = "ScaledDotProductAttention" in operations or {"Softmax", "MVN"} <= operations
     # NNCF takes the mean of each feed's extremes, so single rows would have half of them clipped.
     feeds = build.bundle.calibration_feeds(batch_size=8)
+    operations = {operation.get_type_name() for operation in _read(build).get_ops()}
+    if "ScaledDotProductAttention" not in operations and not {"Softmax", "MVN"} <= operations:
+        _save(_quantized(_read(build), feeds, smoothing=None), build)
+        return
+    checks, drifts = feeds[:: -(-len(feeds) // _CHECKED_FEEDS)], []
+    expected = _outputs(_read(build), checks)
+    for smoothing in _TEXT_SMOOTHINGS[:: 1 if build.bundle.interface.text else -1]:
+        model = _quantized(_read(build), feeds, smoothing)
+        drifts.append(drift(_outputs(model, checks), expected))
+        if drifts[-1] <= min(drifts):
+            _save(model, build)
+        if drifts[-1] < _GOOD_DRIFT:
+            break
+
+
+def _quantized(model: Any, feeds: list[Feed], smoothing: float | None) -> Any:
+    """With `smoothing`, as a transformer."""
+    import nncf
+
     overflow_fix = nncf.OverflowFix.ENABLE if int8_can_saturate() else nncf.OverflowFix.DISABLE
-    quantized = nncf.quantize(
+    return nncf.quantize(
         model,
         nncf.Dataset(feeds),
         subset_size=len(feeds),
         preset=nncf.QuantizationPreset.MIXED,
-        model_type=nncf.ModelType.TRANSFORMER if attends else None,
-        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix),
+        model_type=nncf.ModelType.TRANSFORMER if smoothing else None,
+        ignored_scope=nncf.Scope(names=_token_products(model) if smoothing else []),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            overflow_fix=overflow_fix,
+            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=smoothing or -1),
+        ),
     )
-    _save(quantized, build)
+
+
+def _outputs(model: Any, feeds: list[Feed]) -> Outputs:
+    import openvino
+
+    compiled = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    by_output = zip(*(compiled(feed).to_tuple() for feed in feeds), strict=True)
+    return {
+        str(at): np.concatenate([each.reshape(-1, *each.shape[1:][-1:]) for each in pieces])
+        for at, pieces in enumerate(by_output)
+    }
+
+
+def _token_products(model: Any) -> list[str]:
+    """Products that mix tokens outside attention read the residual stream, outliers and all."""
+    return [
+        node.get_friendly_name()
+        for node in model.get_ops()
+        if node.get_type_name() == "MatMul"
+        and all(each.get_partial_shape().rank == 3 for each in node.inputs())
+    ]
 
 
 def _read(build: Build) -> Any:

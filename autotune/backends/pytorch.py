@@ -15,7 +15,7 @@ class PyTorch:
     name = "torch"
 
     def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
-        if recipe.quantization in ("static", "int4") or (
+        if recipe.quantization in ("smoothed", "static", "int4") or (
             hardware.gpu and not hardware.computes_in(recipe.precision)
         ):
             return None

@@ -1,20 +1,29 @@
 """New inputs from the user's rows. The original labels them, so they need not make sense."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-SWAPPED_WORDS = 0.15
+MOST_SWAPPED, NEW_WORDS = 0.5, 0.7  # of a text's words; of those, from the lexicon
+LEXICON_TOKENS = 60_000
 SMALLEST_SIDE = 0.6  # of a crop, as a share of the image's
 LEAST_IMAGE_SIDE = 8
 
 
-def augment(rows: Any, generator: np.random.Generator) -> Any:
-    """`rows` is what `predict` takes: texts, an array or a dict of arrays."""
+def lexicon(tokenizer: Any) -> list[str]:
+    """The words that are one token each, which tokenizers number roughly by frequency."""
+    ids = range(min(tokenizer.get_vocab_size(), LEXICON_TOKENS))
+    words = (word.strip() for word in tokenizer.decode_batch([[each] for each in ids]))
+    return list(dict.fromkeys(word for word in words if word.isalpha() and len(word) > 1))
+
+
+def augment(rows: Any, generator: np.random.Generator, words: Sequence[str] = ()) -> Any:
+    """`rows` is what `predict` takes. Texts get some `words`, since a sample lacks most of them."""
     if isinstance(rows, list):
-        return _texts(rows, generator)
+        return _texts(rows, generator, words)
     if isinstance(rows, dict):
         return {name: augment(array, generator) for name, array in rows.items()}
     if rows.dtype.kind != "f":
@@ -24,7 +33,7 @@ def augment(rows: Any, generator: np.random.Generator) -> Any:
     return _blend(rows, generator)
 
 
-def _texts(texts: list[str], generator: np.random.Generator) -> list[str]:
+def _texts(texts: list[str], generator: np.random.Generator, known: Sequence[str]) -> list[str]:
     # Scripts without spaces are cut between characters.
     spaced = sum(text.count(" ") for text in texts) * 20 >= sum(map(len, texts))
     rows = [text.split() if spaced else list(text) for text in texts]
@@ -35,18 +44,20 @@ def _texts(texts: list[str], generator: np.random.Generator) -> list[str]:
         start = int(generator.integers(0, len(words) - length, endpoint=True))
         return words[start : start + max(length, 1)]
 
+    def another() -> str:
+        if known and generator.random() < NEW_WORDS:
+            return known[int(len(known) * generator.random() ** 2)]  # common ones more often
+        return vocabulary[generator.integers(len(vocabulary))]
+
     def change(words: list[str]) -> list[str]:
         kind = generator.integers(3)
         if kind == 0:
-            return span(words)
-        if kind == 1:
+            words = span(words)
+        elif kind == 1:
             other = rows[generator.integers(len(rows))]
-            return words[: len(words) // 2] + other[len(other) // 2 :]
-        swapped = generator.random(len(words)) < SWAPPED_WORDS
-        return [
-            vocabulary[generator.integers(len(vocabulary))] if swap else word
-            for word, swap in zip(words, swapped, strict=True)
-        ]
+            words = words[: len(words) // 2] + other[len(other) // 2 :]
+        share = generator.uniform(0, MOST_SWAPPED)
+        return [another() if generator.random() < share else word for word in words]
 
     return [(" " if spaced else "").join(change(words)) for words in rows]
 

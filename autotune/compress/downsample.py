@@ -1,13 +1,16 @@
-"""Fewer pixels inside the model: a crop, a resize or some of each. Callers change nothing."""
+"""Less of an image inside the model: a crop, a resize or merged patches."""
 
 import contextlib
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import nn
 
+from autotune.compress import merging
+from autotune.compress.heads import find_attentions
 from autotune.compress.layers import Resize
 from autotune.compress.parts import MISFITS, Feed
 
@@ -20,7 +23,7 @@ MAX_EXTRA_TOKENS = 8  # class and register tokens, before the patches
 def downsample(
     module: nn.Module, ratio: float, batches: Sequence[Feed], classes: bool, bf16: bool = False
 ) -> nn.Module:
-    """Cut `ratio` of the pixels, in the way that changes the outputs least."""
+    """Cut `ratio` of the pixels or patches, in the way that changes the outputs least."""
 
     def outputs(model: nn.Module) -> list[torch.Tensor]:
         with torch.autocast("cpu", enabled=bf16):
@@ -31,20 +34,35 @@ def downsample(
         ]
 
     sides, expected, errors = list(batches[0][0].shape[2:]), outputs(module), {}
-    for share in CROPPED_SHARES:
+    ways = [partial(_smaller, sides=sides, ratio=ratio, cropped=share) for share in CROPPED_SHARES]
+    for way in [*ways, partial(_merging, example=batches[0], ratio=ratio)]:
         with contextlib.suppress(*MISFITS):
-            found = outputs(_smaller(copy.deepcopy(module), sides, ratio, share))
+            found = outputs(way(copy.deepcopy(module)))
             if [each.shape for each in found] == [each.shape for each in expected]:
-                errors[share] = _error(found[0], expected[0], classes)
+                errors[way] = _error(found[0], expected[0], classes)
     if not errors:
         raise ValueError("the model does not give the same outputs for smaller images")
-    return _smaller(module, sides, ratio, min(errors, key=errors.__getitem__))
+    return min(errors, key=errors.__getitem__)(module)
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor, classes: bool) -> float:
     if classes and expected.ndim == 2 and expected.shape[1] > 1:
-        return -float(found.softmax(1).gather(1, expected.argmax(1, keepdim=True)).mean())
+        return float(nn.functional.cross_entropy(found, expected.softmax(1)))
     return float(nn.functional.mse_loss(found, expected))
+
+
+def _merging(module: nn.Module, example: Feed, ratio: float) -> nn.Module:
+    sides = list(example[0].shape[2:])
+    patcher, _ = _patching(module, sides)
+    attentions = find_attentions(module, [each[:1] for each in example]) if patcher else []
+    if not patcher or not attentions or not all(each.plain for each in attentions):
+        raise ValueError("the model is not a vision transformer with fused, unmasked attention")
+    patches = math.prod(side // step for side, step in zip(sides, patcher.stride, strict=True))
+    extra = attentions[0].tokens - patches
+    if extra < 0 or any(each.tokens != attentions[0].tokens for each in attentions):
+        raise ValueError("the model's attentions do not all see every patch")
+    counts = merging.schedule(patches, extra, len(attentions), ratio)
+    return merging.merge_tokens(module, counts, extra)
 
 
 def _smaller(module: nn.Module, sides: list[int], ratio: float, cropped: float) -> nn.Module:

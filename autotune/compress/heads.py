@@ -18,6 +18,8 @@ from autotune.compress.parts import Feed, Part, hooked
 class Attention:
     owner: nn.Module  # whose code splits the heads
     heads: int
+    tokens: int
+    plain: bool  # scaled_dot_product_attention, in which every token sees all others
     projections: list[nn.Linear]  # query, key and value, apart or in one
     output: nn.Linear | None = None
 
@@ -36,7 +38,12 @@ class _Watcher(TorchFunctionMode):
         attends = function.__name__ in ("scaled_dot_product_attention", "softmax")
         if attends and result.ndim == 4 and self._running:
             owner, called = self._running[-1]
-            self._open = self.found.setdefault(owner, Attention(owner, result.shape[1], called[:]))
+            heads, tokens = result.shape[1:3]
+            options = keywords or {}
+            masked = any(each is not None for each in [*arguments[3:4], options.get("attn_mask")])
+            plain = function.__name__ != "softmax" and not masked and not options.get("is_causal")
+            found = Attention(owner, heads, tokens, plain, called[:])
+            self._open = self.found.setdefault(owner, found)
         return result
 
     def enter(self, module: nn.Module, _: Any) -> None:

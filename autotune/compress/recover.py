@@ -1,9 +1,11 @@
 """Recovery: a compressed model learns the original's hidden states and outputs again."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 from autotune.compress.parts import Feed, hooked
+from autotune.compress.rounding import rounded
 from autotune.workload.adapters import flatten
 
 STEP_SIZE = 1.5e-3  # at its peak, as a share of each tensor's typical weight
@@ -19,6 +22,7 @@ TEMPERATURE = 2.0
 REPLAYED_SHARE = 0.3  # of the steps, which reuse a lesson and so need no teacher
 KEPT_LESSONS_BYTES = 500e6
 CHECKED_LESSONS = 4
+CHECKPOINT_EVERY_S = 60
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Course:
     seconds: float
     device: str = "cpu"
     bf16: bool = False
+    bits: int | None = None  # to which the student rounds as it learns
+    checkpoint: Path | None = None
     clock: Callable[[], float] = time.monotonic
 
 
@@ -51,24 +57,39 @@ def recover(student: nn.Module, course: Course) -> nn.Module:
     run = partial(_run, blocks=blocks, course=course)
     checks = [run(teacher, next(course.feeds)) for _ in range(CHECKED_LESSONS)]
 
-    def checked_loss() -> float:
-        with torch.no_grad():
-            return sum(float(_loss(run(student, each.feed), each, course)) for each in checks)
+    def loss(lesson: Lesson) -> torch.Tensor:
+        return _loss(run(student, lesson.feed), lesson, course)
 
-    before = checked_loss(), {name: each.clone() for name, each in student.state_dict().items()}
-    optimizer = _optimizer(student)
-    lessons = _lessons(lambda: run(teacher, next(course.feeds)))
-    started = course.clock()
-    while (done := (course.clock() - started) / course.seconds) < 1:
+    @torch.no_grad()
+    def checked_loss() -> float:
+        return sum(float(loss(each)) for each in checks)
+
+    with rounded(student, course.bits):
+        before = checked_loss(), copy.deepcopy(student.state_dict())
+        _train(student, map(loss, _lessons(lambda: run(teacher, next(course.feeds)))), course)
+        if not checked_loss() < before[0]:
+            student.load_state_dict(before[1])
+    return student.cpu()
+
+
+def _train(student: nn.Module, losses: Iterator[torch.Tensor], course: Course) -> None:
+    optimizer, saved_s = _optimizer(student), 0.0
+    if course.checkpoint and course.checkpoint.exists():
+        weights, moments, saved_s = torch.load(course.checkpoint, map_location=course.device)
+        student.load_state_dict(weights)
+        optimizer.load_state_dict(moments)
+    started = course.clock() - saved_s
+    while (spent_s := course.clock() - started) < course.seconds:
+        if course.checkpoint and spent_s - saved_s >= CHECKPOINT_EVERY_S:
+            saved_s, unfinished = spent_s, course.checkpoint.with_suffix(".unfinished")
+            torch.save((student.state_dict(), optimizer.state_dict(), saved_s), unfinished)
+            unfinished.replace(course.checkpoint)
+        done = spent_s / course.seconds
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * min(done / WARM_UP_SHARE + 0.1, 1 - done)
-        lesson = next(lessons)
-        _loss(run(student, lesson.feed), lesson, course).backward()
+        next(losses).backward()
         optimizer.step()
         optimizer.zero_grad()
-    if not checked_loss() < before[0]:
-        student.load_state_dict(before[1])
-    return student.cpu()
 
 
 def _blocks(teacher: nn.Module) -> list[str]:
@@ -127,10 +148,10 @@ def _loss(found: Lesson, taught: Lesson, course: Course) -> torch.Tensor:
 
 
 def _comparable(state: torch.Tensor, target: torch.Tensor) -> list[torch.Tensor]:
-    """Of a smaller image, only the means over all places match."""
+    """Of a smaller feature map only the means match, and of merged tokens nothing."""
     pair = [state, target]
-    if state.shape != target.shape and state.ndim > 2:
-        pair = [each.mean((2, 3) if each.ndim == 4 else 1) for each in pair]
+    if state.shape != target.shape and state.ndim == 4:
+        pair = [each.mean((2, 3)) for each in pair]
     return pair if pair[0].shape == pair[1].shape else []
 
 

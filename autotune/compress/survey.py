@@ -43,7 +43,7 @@ class Evidence:
         self.positions += output.numel()
         self.calls_s.append(time.thread_time() - (self._started or time.thread_time()))
         self._started = None
-        output = output + probe
+        output = output - probe  # token merging would take a sum for the residual one
         output.register_hook(partial(self._observe, inputs[0].detach()))
         return output
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,22 +13,43 @@ from torch import nn
 from autotune.compress.parts import Feed, Layer, Part
 
 
-def find_widths(root: nn.Module, example: Feed) -> Iterator[Part]:
+@dataclass(frozen=True)
+class Channels:
+    """Channels that must change together."""
+
+    producers: list[Layer]
+    consumers: list[Layer]
+    between: list[nn.Module]  # norms and the like
+    graph: Any
+
+    @property
+    def width(self) -> int:
+        return len(self.producers[0].weight)
+
+
+def find_channels(root: nn.Module, example: Feed) -> Iterator[Channels]:
     with torch.enable_grad():
         graph = torch_pruning.DependencyGraph().build_dependency(
             root.requires_grad_(True), example_inputs=tuple(copy.deepcopy(example)), verbose=False
         )
     seen: set[nn.Module] = set()
     for layer in root.modules():
-        if not _is_dense(layer) or layer in seen or layer not in graph.module2node:
-            continue
-        producers, consumers, others = _coupled(graph, layer)
-        seen.update(producers)
-        if len(consumers) == 1 and consumers[0] not in producers:
-            width = len(producers[0].weight)
-            if consumers[0].weight.shape[1] % width == 0:
-                way = partial(keep_outputs, [*producers, *others], graph, width)
-                yield Part(producers, consumers[0], width, [way])
+        if _is_dense(layer) and layer not in seen and layer in graph.module2node:
+            found = Channels(*_coupled(graph, layer), graph)
+            seen.update(found.producers)
+            yield found
+
+
+def find_widths(root: nn.Module, example: Feed) -> Iterator[Part]:
+    for each in find_channels(root, example):
+        [consumer, *others] = each.consumers or each.producers
+        if (
+            not others
+            and consumer not in each.producers
+            and not consumer.weight.shape[1] % each.width
+        ):
+            way = partial(keep_outputs, [*each.producers, *each.between], each.graph, each.width)
+            yield Part(each.producers, consumer, each.width, [way])
 
 
 def _is_dense(layer: Any) -> bool:

@@ -61,7 +61,7 @@ class TextFeeder:
         from tokenizers import Tokenizer
 
         assert interface.text is not None
-        self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+        self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self._prompt = interface.text["prompt"]
         self._fields = [
             (_ENCODING_FIELDS[tensor.name], interface.text["padding"].get(tensor.name, 0))
@@ -71,8 +71,8 @@ class TextFeeder:
     def encode(self, data: Any) -> list[Any]:
         texts = [self._prompt + text for text in _strings(data)]
         if len(texts) == 1:  # skips the tokenizer's thread pool
-            return [self._tokenizer.encode(texts[0])]
-        return list(self._tokenizer.encode_batch_fast(texts))
+            return [self.tokenizer.encode(texts[0])]
+        return list(self.tokenizer.encode_batch_fast(texts))
 
     def batches(self, data: Any, size: int) -> list[Batch]:
         encodings = self.encode(data)

@@ -30,8 +30,8 @@ from autotune.workload.splits import CALIBRATION_ROWS, Split, split_rows
 from autotune.workload.task import check_metric_name, choose_scoring, settle_scoring
 
 # The original is slow, so the rows that it must score are sized to shares of the budget.
-SEARCH_SHARE, HOLDOUT_SHARE, TRAINING_SHARE = 0.03, 0.3, 0.4
-ENOUGH_TO_RANK = 600
+SEARCH_SHARE, HOLDOUT_SHARE, TRAINING_SHARE = 0.05, 0.3, 0.4
+ENOUGH_TO_RANK, ENOUGH_TO_COMPARE = 600, 200  # by decisions; by a distance from the original
 TRAINING_ROWS = range(CALIBRATION_ROWS, 200_001)
 LEAST_IMAGE_SIDE = 32
 SEARCH_ROWS = range(32, 1001)
@@ -91,6 +91,8 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
             )
         storable = MAX_BYTES / max(row_bytes, 1)
         spared = max(ENOUGH_TO_RANK, len(split.search) // 2)  # the rest is for recovery
+        if scoring.task != "classes" and not labels:
+            spared = max(ENOUGH_TO_COMPARE, len(split.search) // 4)
         search = split.search[
             : _clamp(min(affordable * SEARCH_SHARE, storable, spared), SEARCH_ROWS)
         ]
