@@ -22,7 +22,7 @@ class Recipe:
 
     runtime: str = "torch"
     quantization: Quantization = "none"
-    pruning: float = 0.0  # the share of the prunable layers' time that is cut
+    pruning: float = 0.0  # the share of the prunable layers' time, or for memory of their weights
     precision: Precision = "fp32"
     fusion: bool | None = False  # None where the runtime leaves no choice
     batch_size: int = 1

@@ -17,13 +17,17 @@ from autotune.compress import downsample
 from autotune.recipe import Recipe, Round
 from autotune.runtime import predictor
 from autotune.runtime.predictor import Predictor
+from autotune.search.budget import Budget
 from autotune.search.gate import packaging, speed
+from autotune.search.gate.examiner import Examiner
+from autotune.search.gate.ledger import Ledger
+from autotune.search.gate.schedule import Schedule
 from autotune.storage import folder_mb
 from autotune.trial import run_trial
 from autotune.workload.metrics import drift
 from tests import hub
 from tests.conftest import Project, bench_for
-from tests.figures import goal
+from tests.figures import goal, scored
 
 TECHNIQUES = {
     "plain": {"fusion": False},
@@ -255,6 +259,14 @@ def test_a_package_of_other_weights_is_caught(arrays, tmp_path):
     assert packaging.package_fault(arrays, recipe, tmp_path / "right", limits) is None
     assert "reproduce" in packaging.package_fault(arrays, recipe, tmp_path / "wrong", limits)
     assert "departs" in packaging.package_fault(arrays, other, tmp_path / "wrong", limits)
+
+
+def test_short_of_time_the_gate_still_runs_a_variant_that_claims_to_be_exact(arrays, tmp_path):
+    schedule = Schedule(goal(), arrays.builder.bundle.facts, Budget(60))
+    examiner = Examiner(arrays, schedule, Ledger(tmp_path, "holdout"))
+    for quantization, passes in (("none", True), ("dynamic", False)):
+        claimed = replace(scored(1.0), recipe=Recipe("onnxruntime", quantization))
+        assert bool(examiner.walk([claimed], deadline=0).passed) == passes
 
 
 def test_the_original_timed_against_itself_is_no_speed_up(arrays):

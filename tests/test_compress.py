@@ -115,6 +115,27 @@ def test_the_head_and_the_branch_that_do_nothing_go_first():
     assert error(smaller, original, rows) < 0.2
 
 
+class Tagger(nn.Module):
+    """Of its table's 64 columns, three directions reach the output."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(600, 64), nn.Linear(64, 3)
+
+    def forward(self, words):
+        return self.head(self.table(words))
+
+
+def test_pruning_by_size_narrows_a_table_to_what_the_outputs_read():
+    original, words = flat(Tagger()), torch.randint(600, (300, 9))
+    smaller, example = copy.deepcopy(original), [words[:3]]
+    rankings = rank_parts(smaller, example, [[words]] * 3, classes=False, by_size=True)
+    assert error(smaller, original, words) < 1e-4
+    prune(smaller, 0.6, example, rankings)
+    assert weights(smaller) < 0.4 * weights(original)
+    assert error(smaller, original, torch.arange(600)[None].T) < 0.01
+
+
 class FixedWidth(nn.Module):
     def __init__(self):
         super().__init__()

@@ -18,7 +18,8 @@ RISKS = (0.5, 0.1, 1.25)
 WORTHWHILE = 0.97
 LEAST_SAVING = 0.3  # cost falls at least as this power of the work that is left
 NEAR_TIE, RIVAL = 1.15, 1.4  # in cost, to the best whole model
-BOLD_FIRST_CUT, MODEST_FIRST_CUT, FIRST_CUT = 0.57, 0.4, 0.1
+BOLD_FIRST_CUT, FIRST_CUT = 0.6, 0.1
+FIRST_MERGING, FIRST_CROP = 0.5, 0.25
 COSTLY_DRIFT = 0.1
 SAFE_SHARE = 0.95  # of the allowed loss, where the search rows show what the gate will see
 # Rounds of recovery, in rows that the original could run in their time.
@@ -154,11 +155,9 @@ class Shrinker:
     def _guesses(self, carrier: Recipe) -> list[Recipe]:
         """A classifier of texts or tables has weights to spare, and one of images has pixels."""
         ladders, facts = self._ladders, self._facts
-        pruning = downsampling = FIRST_CUT
-        if facts.scoring.task == "classes":
-            downsampling = BOLD_FIRST_CUT if facts.mostly_linear else MODEST_FIRST_CUT
-            if facts.mostly_linear and not any(ladders.downsampling):
-                pruning = BOLD_FIRST_CUT if self._cascading else MODEST_FIRST_CUT
+        bold = facts.scoring.task == "classes" and facts.mostly_linear
+        pruning = BOLD_FIRST_CUT if bold and not facts.can_downsample else FIRST_CUT
+        downsampling = FIRST_MERGING if bold else FIRST_CROP
         return [
             replace(carrier, downsampling=_nearest(ladders.downsampling, downsampling)),
             replace(carrier, pruning=_nearest(ladders.pruning, pruning)),

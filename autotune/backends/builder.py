@@ -23,6 +23,7 @@ BULK_BYTES, BULK_ROWS, BULK_TEXTS = 5_000_000, 1024, 32
 class Builder:
     bundle: Bundle
     hardware: Hardware
+    prunes_by_size: bool = False  # and not by time
 
     def folders(self, recipe: Recipe) -> list[Path]:
         """Where each step's result is or will be: beside the bundle, or with the study's state."""
@@ -80,7 +81,8 @@ class Builder:
 
     def _steps(self, recipe: Recipe) -> list[Step]:
         # Cuts come first: they need the module, and int8 ranges must be those of what is left.
-        steps = [*cuts.steps(recipe, self.bundle.facts), *BACKENDS[recipe.runtime].steps(recipe)]
+        steps = cuts.steps(recipe, self.bundle.facts, self.prunes_by_size)
+        steps += BACKENDS[recipe.runtime].steps(recipe)
         if fallback := recipe.fallback:
             first = replace(recipe.first_stage().numerics(), threads=len(self.hardware.cores))
             steps.append(Step(cascades.pair, (self.settings(first, True), fallback)))

@@ -8,8 +8,7 @@ import numpy as np
 
 from autotune.backends.base import Build, Step
 from autotune.recipe import Recipe, Round
-from autotune.storage import copy_files
-from autotune.workload.bundle import Facts
+from autotune.workload.bundle import Facts, clamp
 
 RANKINGS_FILE = "rankings.pt"
 AUGMENTED_SHARE = 0.6  # or more, where there are few rows
@@ -20,7 +19,7 @@ SORTED_BATCHES = 8  # texts are drawn for this many batches at once, to match th
 SURVEY_SHARE, SURVEY_ROWS, SURVEY_MAX_S = 0.02, range(48, 8193), 20
 
 
-def steps(recipe: Recipe, facts: Facts) -> list[Step]:
+def steps(recipe: Recipe, facts: Facts, by_size: bool) -> list[Step]:
     """Balancing is first, or it would move trained weights off their grid.
 
     Downsampling is next, since it decides what each layer costs and carries.
@@ -31,7 +30,8 @@ def steps(recipe: Recipe, facts: Facts) -> list[Step]:
     pruned = 0.0
     for ratio, seconds, bits in (*recipe.recovery, Round(recipe.pruning, 0)):
         if ratio > pruned:
-            found += [Step(survey), Step(prune, (round(1 - (1 - ratio) / (1 - pruned), 4),))]
+            further = round(1 - (1 - ratio) / (1 - pruned), 4)
+            found += [Step(survey, (by_size,)), Step(prune, (further,))]
             pruned = ratio
         if seconds:
             found.append(Step(recover, (seconds, bits, len(found)), recovery_s=seconds))
@@ -57,22 +57,21 @@ def balance(build: Build) -> None:
     modules.save_eager(balancing.balance(module, example, _sample(build)), build)
 
 
-def survey(build: Build) -> None:
+def survey(build: Build, by_size: bool) -> None:
     import torch
 
     from autotune.backends import modules
     from autotune.compress.prune import rank_parts
 
     facts = build.bundle.facts
-    rows = min(SURVEY_SHARE * facts.budget_s, SURVEY_MAX_S) / facts.row_s
-    rows = min(max(rows, SURVEY_ROWS[0]), SURVEY_ROWS[-1])
-    batches = itertools.islice(_feeds(build, seed=0), -int(-rows // _batch_rows(build)))
+    rows = clamp(min(SURVEY_SHARE * facts.budget_s, SURVEY_MAX_S) / facts.row_s, SURVEY_ROWS)
+    batches = itertools.islice(_feeds(build, seed=0), -(-rows // _batch_rows(build)))
     module = modules.load_module(build.source)
     torch.set_flush_denormal(True)
     rankings = rank_parts(
-        module, modules.example(build), batches, _logits(build), _fast_bf16(build)
+        module, modules.example(build), batches, _logits(build), _fast_bf16(build), by_size
     )
-    copy_files(build.source, build.target)
+    modules.save_eager(module, build)
     torch.save(rankings, build.target / RANKINGS_FILE)
 
 
@@ -144,7 +143,7 @@ def _tensors(feed: Any) -> Any:
 def _batch_rows(build: Build) -> int:
     if not (row_bytes := build.bundle.facts.row_bytes):
         return BATCH_TEXTS
-    return min(max(BATCH_BYTES // row_bytes, BATCH_ROWS[0]), BATCH_ROWS[-1])
+    return clamp(BATCH_BYTES // row_bytes, BATCH_ROWS)
 
 
 def _logits(build: Build) -> bool:

@@ -126,7 +126,7 @@ def _outputs(model: Any, feeds: list[Feed]) -> Outputs:
 
 
 def _token_products(model: Any) -> list[str]:
-    """Products that mix tokens outside attention read the residual stream, outliers and all."""
+    """Products that merge tokens read the residual stream, outliers and all."""
     return [
         node.get_friendly_name()
         for node in model.get_ops()

@@ -14,7 +14,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 ATTENTION_SHARE = 1 / 3  # of a block's work, which is done before its tokens merge
-FEWEST_PATCHES = 8
+# As shares of the patches. With fewer left, a block's time goes to reading its weights; and a
+# smaller merge takes as long as it saves.
+FEWEST_LEFT, SMALLEST_MERGE = 0.12, 0.05
 
 
 def schedule(patches: int, extra: int, blocks: int, ratio: float) -> list[int]:
@@ -22,9 +24,11 @@ def schedule(patches: int, extra: int, blocks: int, ratio: float) -> list[int]:
 
     A bell curve: early tokens hold detail that is lost for good, and late ones are much alike.
     """
-    fewest = min(FEWEST_PATCHES, patches)
+    fewest = max(FEWEST_LEFT * patches, 1)
     depths = np.arange(blocks + 1) / np.geomspace(0.1, 30, 400)[:, None] / blocks
     counts = np.rint(extra + fewest + (patches - fewest) * np.exp(-(depths**2)))
+    for before, after in itertools.pairwise(counts.T):
+        np.copyto(after, before, where=before - after < SMALLEST_MERGE * patches)
     work = ATTENTION_SHARE * counts[:, :-1] + (1 - ATTENTION_SHARE) * counts[:, 1:]
     saved = 1 - work.mean(axis=1) / (extra + patches)
     return [int(count) for count in counts[np.abs(saved - ratio).argmin()]]

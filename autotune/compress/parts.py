@@ -24,7 +24,7 @@ MISFITS = (RuntimeError, ValueError, IndexError, AssertionError, AttributeError,
 class Part:
     """Channels that some layers make and one layer reads: neurons, heads or feature maps."""
 
-    producers: list[Layer]
+    producers: Sequence[Layer | nn.Embedding]
     consumer: Layer
     width: int
     ways: list[Narrowing]  # of which `prove` keeps the one that works
@@ -35,6 +35,10 @@ class Part:
     def outgoing(self) -> torch.Tensor:
         """The consumer's weights as (outputs, channels, positions)."""
         return self.consumer.weight.detach().reshape(len(self.consumer.weight), self.width, -1)
+
+    @property
+    def weights(self) -> int:
+        return sum(layer.weight.numel() for layer in [*self.producers, self.consumer])
 
     def set_outgoing(self, weights: torch.Tensor, shift: torch.Tensor) -> None:
         layer = self.consumer

@@ -9,30 +9,40 @@ from autotune.compress.heads import find_heads
 from autotune.compress.parts import Feed, Part, name_of, prove, record_calls
 from autotune.compress.surgeon import Ranking, rank, repair
 from autotune.compress.survey import seconds, survey
+from autotune.compress.tables import find_tables, project_tables, rotate
 from autotune.compress.widths import find_widths
 
-FIXED_SHARE = 0.1  # of a part's time, which only its removal saves
+FIXED_SHARE = 0.1  # of a part's cost, which only its removal saves
 
 
 @torch.no_grad()
 def rank_parts(
-    module: nn.Module, example: Feed, batches: Iterable[Feed], classes: bool, bf16: bool = False
+    module: nn.Module,
+    example: Feed,
+    batches: Iterable[Feed],
+    classes: bool,
+    bf16: bool = False,
+    by_size: bool = False,
 ) -> dict[str, Ranking]:
-    """The slow half of pruning, which serves every ratio."""
+    """The slow half of pruning, which serves every ratio. It may rewrite embedding tables."""
     torch.manual_seed(0)
+    if by_size:
+        project_tables(module, example)
     parts = _find_parts(module, example)
     evidence = survey(module, list(parts.values()), batches, classes, bf16)
-    return {
-        name: rank(parts[name], found, seconds(found, evidence))
-        for name, found in zip(parts, evidence, strict=True)
-    }
+    rankings = {}
+    for (name, part), found in zip(parts.items(), evidence, strict=True):
+        if isinstance(part.producers[0], nn.Embedding):
+            rotate(part, found)
+        rankings[name] = rank(part, found, part.weights if by_size else seconds(found, evidence))
+    return rankings
 
 
 @torch.no_grad()
 def prune(
     module: nn.Module, ratio: float, example: Feed, rankings: Mapping[str, Ranking]
 ) -> nn.Module:
-    """Save `ratio` of the time that the prunable parts take."""
+    """Save `ratio` of what the prunable parts cost."""
     parts = _find_parts(module, example)
     for name, width in _allot(parts, rankings, ratio).items():
         if width < parts[name].width:
@@ -47,7 +57,7 @@ def _find_parts(module: nn.Module, example: Feed) -> dict[str, Part]:
     """By the name of their consumer."""
     calls = record_calls(module, example)
     parts: dict[str, Part] = {}
-    for part in [*find_heads(module, example), *find_widths(module, example)]:
+    for part in [*find_tables(module), *find_heads(module, example), *find_widths(module, example)]:
         name = name_of(part.consumer, module)
         if name not in parts and prove(part, calls):
             parts[name] = part
@@ -59,11 +69,11 @@ def _find_parts(module: nn.Module, example: Feed) -> dict[str, Part]:
 def _allot(
     parts: Mapping[str, Part], rankings: Mapping[str, Ranking], ratio: float
 ) -> dict[str, int]:
-    """Takes the cut with the least damage for each second saved, until enough are."""
+    """Takes the cut with the least damage for what it saves, until enough is saved."""
 
     def saved(name: str, width: int) -> float:
         share = (1 - FIXED_SHARE) * (1 - width / parts[name].width) if width else 1.0
-        return rankings[name].seconds * share
+        return rankings[name].cost * share
 
     def price(cut: tuple[str, int]) -> float:
         name, width = cut
@@ -72,7 +82,7 @@ def _allot(
         return (damage[width] - damage[widths[name]]) / max(gain, 1e-12)
 
     widths = {name: part.width for name, part in parts.items()}
-    wanted = ratio * sum(each.seconds for each in rankings.values())
+    wanted = ratio * sum(each.cost for each in rankings.values())
     while sum(map(saved, widths, widths.values())) < wanted and (
         cuts := [
             (name, width)

@@ -20,19 +20,27 @@ BLOCKS = {512: 64, 64: 16, 32: 8, 0: 1}  # by the least width that each applies 
 class Ranking:
     order: torch.Tensor  # of the channels, the first to go first
     damage: dict[int, float]  # to the model's outputs, by the width that stays
-    seconds: float
+    cost: float  # of the whole part, in seconds or weights
     mean: torch.Tensor
     covariance: torch.Tensor
 
 
-def rank(part: Part, evidence: Evidence, seconds: float) -> Ranking:
+def statistics(evidence: Evidence) -> tuple[torch.Tensor, torch.Tensor]:
+    """The channels' mean, and their covariance with a ridge for what the sample missed."""
     moments = evidence.moments.double()
     moments /= moments[-1, -1].clamp(min=1e-30)
     mean = moments[-1, :-1]
     covariance = moments[:-1, :-1] - torch.outer(mean, mean)
+    # With few samples for its width, any channel seems to follow from the others.
+    doubt = (len(mean) / (len(mean) + evidence.samples)) ** 2
+    covariance = covariance.lerp(covariance.diagonal().diag(), doubt)
     variances = covariance.diagonal()
     variances += RIDGE * (variances + variances.mean()) + 1e-5 * mean.square() + 1e-12
+    return mean, covariance
 
+
+def rank(part: Part, evidence: Evidence, cost: float) -> Ranking:
+    mean, covariance = statistics(evidence)
     strengths, directions = torch.linalg.eigh(evidence.sensitivity.double())
     metric = directions * (strengths.clamp(min=0) + RIDGE * strengths.mean()).sqrt()
     weights = torch.einsum("oe,ocp->epc", metric, part.outgoing.double()).flatten(0, 1)
@@ -51,7 +59,7 @@ def rank(part: Part, evidence: Evidence, seconds: float) -> Ranking:
         damage[len(left) - len(going)] = damage[len(left)] + float(lost.square().sum())
         order.append(left[going])
         left = left[staying]
-    return Ranking(torch.cat(order), damage, seconds, mean.float(), covariance.float())
+    return Ranking(torch.cat(order), damage, cost, mean.float(), covariance.float())
 
 
 def _step(part: Part) -> int:

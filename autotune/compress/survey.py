@@ -23,6 +23,9 @@ class Evidence:
         self.moments = torch.zeros(part.width + 1, part.width + 1)
         # Second moments of the gradient of the model's outputs by the consumer's.
         self.sensitivity = torch.zeros(outputs, outputs)
+        self._weights = torch.zeros(
+            2
+        ).double()  # the sums of the samples' weights and their squares
         self.calls_s: list[float] = []
         self.positions = 0
         self._started: float | None = None
@@ -31,6 +34,11 @@ class Evidence:
     def work(self) -> tuple[object, ...]:
         layers = [*self._part.producers, self._part.consumer]
         return (self.positions, *(layer.weight.shape for layer in layers))
+
+    @property
+    def samples(self) -> float:
+        """How many of equal weight the moments are worth."""
+        return float(self._weights[0].square() / self._weights[1].clamp(min=1e-30))
 
     def watch(self, probe: torch.Tensor) -> list[Any]:
         handles = [each.register_forward_pre_hook(self._start) for each in self._part.producers]
@@ -62,11 +70,12 @@ class Evidence:
         chosen, scales = _sample(weights)
         picked = nn.functional.pad(samples[chosen].float(), (0, 1), value=1.0)
         picked *= scales * weights[chosen, None].sqrt()
+        self._weights += torch.stack([picked[:, -1].square().sum(), picked[:, -1].pow(4).sum()])
         self.moments.addmm_(picked.T, picked)
 
 
 def _by_position(values: torch.Tensor, layer: nn.Module, width: int) -> torch.Tensor:
-    if isinstance(layer, nn.Linear):
+    if isinstance(layer, nn.Linear | nn.Embedding):
         return values.reshape(-1, width)
     return values.reshape(len(values), width, -1).transpose(1, 2).flatten(0, 1)
 

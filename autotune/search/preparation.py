@@ -35,6 +35,8 @@ class Preparation:
     def raise_if_failed(self) -> None:
         if self.sandbox.has_answered():
             self.bundle()
+        if self.budget.left_s <= 0:
+            raise too_short(self.budget)
 
     def bundle(self) -> Bundle:
         if self.prepared is None:

@@ -39,8 +39,6 @@ def search(preparation: Preparation, progress: Progress) -> Outcome:
     registry = Registry(client, config.name)
     registry.champion(hardware.target)
     preparation.raise_if_failed()
-    if budget.left_s <= 0:  # starting Ray would take the grace as well
-        raise too_short(budget)
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.ExitStack())
         cluster.enter_context(connection.connect(MAX_SLOTS))
@@ -51,14 +49,15 @@ def search(preparation: Preparation, progress: Progress) -> Outcome:
         floor = config.accuracy_floor
         goal = Goal(config.objective, floor, config.limits, search_floor(floor, facts))
         schedule = Schedule(goal, facts, budget)
+        by_size = config.objective == "memory"
         bench = Bench(
-            Builder(bundle, hardware),
+            Builder(bundle, hardware, by_size),
             confines,
             plan.request_rows,
             tuned_batches=config.objective == "throughput" or plan.original.batch_size > 1,
             needs_p99=config.limits.p99_ms is not None,
         )
-        measured = (bundle.folder.name, hardware.describe(), bench.tuned_batches, plan)
+        measured = (bundle.folder.name, hardware.describe(), bench.tuned_batches, by_size, plan)
         study_name = f"{config.name}-{digest(FORMAT, *measured)}"
         study = Study(state.studies_database, study_name, [*plan.recipes, plan.original], goal)
         environment = hardware.describe() | {

@@ -19,6 +19,10 @@ FACTS_FILE = "workload.json"
 ONLY_OUTPUT = "output"
 
 
+def clamp(rows: float, limits: range) -> int:
+    return int(min(max(rows, limits[0]), limits[-1]))
+
+
 class Part:
     """Preprocessed rows, with their labels and the original's outputs."""
 

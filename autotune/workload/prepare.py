@@ -17,7 +17,7 @@ from autotune.runtime.manifest import Interface, Settings
 from autotune.runtime.predictor import Predictor
 from autotune.storage import digest, new_folder
 from autotune.workload import eager, usercode
-from autotune.workload.bundle import FORMAT, Bundle, Facts, Part
+from autotune.workload.bundle import FORMAT, Bundle, Facts, Part, clamp
 from autotune.workload.corpus import Corpus
 from autotune.workload.data.rows import MAX_BYTES, Inputs
 from autotune.workload.fingerprint import model_fingerprint
@@ -94,12 +94,12 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
         if scoring.task != "classes" and not labels:
             spared = max(ENOUGH_TO_COMPARE, len(split.search) // 4)
         search = split.search[
-            : _clamp(min(affordable * SEARCH_SHARE, storable, spared), SEARCH_ROWS)
+            : clamp(min(affordable * SEARCH_SHARE, storable, spared), SEARCH_ROWS)
         ]
         training = split.training(len(search))
-        training = training[: _clamp(min(affordable * TRAINING_SHARE, storable), TRAINING_ROWS)]
+        training = training[: clamp(min(affordable * TRAINING_SHARE, storable), TRAINING_ROWS)]
         bundle.training.save_inputs(corpus.take(training))
-        holdout = split.holdout[: _clamp(min(affordable * HOLDOUT_SHARE, storable), HOLDOUT_ROWS)]
+        holdout = split.holdout[: clamp(min(affordable * HOLDOUT_SHARE, storable), HOLDOUT_ROWS)]
         search_truth = _write_rows(bundle.search, search, workload, original)
         truth = _write_rows(bundle.holdout, holdout, workload, original)
         _write_probes(bundle.probes, holdout[:PROBE_ROWS], workload, original)
@@ -116,7 +116,7 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
                 labelled=truth.labels is not None,
                 search_labelled=search_truth.labels is not None,
                 rows={name: len(getattr(bundle, name)) for name in PARTS},
-                holdout_available=min(len(split.holdout), _clamp(storable, HOLDOUT_ROWS)),
+                holdout_available=min(len(split.holdout), clamp(storable, HOLDOUT_ROWS)),
                 budget_s=budget_s,
                 row_bytes=row_bytes,
                 linear_share=_linear_share(module),
@@ -166,10 +166,6 @@ def _metric_code(config: Config) -> list[str]:
 def _still_fits(facts: Facts, budget_s: float) -> bool:
     complete = facts.rows["holdout"] == facts.holdout_available
     return budget_s == facts.budget_s or (budget_s > facts.budget_s and complete)
-
-
-def _clamp(rows: float, limits: range) -> int:
-    return int(min(max(rows, limits[0]), limits[-1]))
 
 
 def _seconds_a_row(original: Predictor, part: Part) -> float:

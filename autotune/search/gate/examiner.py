@@ -90,12 +90,11 @@ class Examiner:
                 return self.judge(entrant)
             return Verdict("failed", "the budget left no time to check it")
 
-        if lossy:
-            self.ledger.note_walk([self._key(entrant) for entrant in lossy])
+        if walking := list(lossy) or [self.entrant(each.recipe) for each in finalists]:
+            self.ledger.note_walk(list(map(self._key, walking)))
         walked = walk(lossy, judge)
         for exact in [each for each in finalists if each.quality.exact and not walked.passed]:
             entrant = self.entrant(exact.recipe)
-            self.ledger.note_walk([self._key(each) for each in lossy or [entrant]])
             verdict = self.judge(entrant) if fits(exact) else self._judge_equality(entrant)
             walked.verdicts[entrant] = verdict
             walked.passed += [entrant] if verdict.status == "passed" else []
