@@ -13,7 +13,7 @@ from autotune.trial import Scored
 from autotune.workload.bundle import Facts
 
 MAX_GATE_SHARE = 0.5  # of the budget; past it, fewer finalists are walked
-WALK_SHARE, FEWEST_FINALISTS = 0.1, 3  # more finalists than that must fit in this share
+WALK_SHARE, FEWEST_FINALISTS = 0.15, 3  # more finalists than that must fit in this share
 P99_SHARE = 0.05  # of the budget, for each model whose p99 must be shown
 RUN_OFF_PLACES, FINAL_PLACES = range(4, 11), 3
 RUN_OFF_SHARE, RUN_OFF_TURN_S = 0.04, 3.0
