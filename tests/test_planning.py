@@ -4,7 +4,7 @@ import optuna
 import pytest
 
 from autotune.agent.planner import Planner
-from autotune.agent.shrinking import Ladders
+from autotune.agent.shrinking import Ladders, Shrinker
 from autotune.backends.builder import Builder
 from autotune.config import Config
 from autotune.errors import InputError
@@ -160,3 +160,20 @@ def test_cuts_become_cascades_and_a_longer_budget_buys_a_faster_one(bundle, tmp_
     assert short.recipe.fallback.quantization == "dynamic"
     assert (bool(short.recipe.recovery), bool(long.recipe.recovery)) == (False, True)
     assert long.measurement.timing.mean_ms < short.measurement.timing.mean_ms < 3
+
+
+def test_after_a_cut_that_lost_too_much_the_next_lies_halfway(bundle):
+    whole = Recipe("onnxruntime")
+    results = [result(whole), result(replace(whole, pruning=0.6), ms=0.5, kept=0.5)]
+    ladders = Ladders([0, 0.05, 0.1, 0.3, 0.5, 0.6, 0.7], [0], [0], recovery=False)
+    cuts = Shrinker(ladders, goal(), bundle.facts, results).cuts()
+    assert next(cut.recipe.pruning for cut in cuts if "another" in cut.reason) == 0.3
+
+
+def test_int8_that_changes_answers_is_hedged_with_a_precise_second_stage(bundle):
+    int8, bf16 = Recipe("openvino", "static"), Recipe("openvino", precision="bf16")
+    regrets = tuple(0.0005 * max(8 - at, 0) for at in range(100))
+    lossy = Result(int8, measurement(1.0), replace(quality(0.99, 0.2), regrets=regrets))
+    ladders = Ladders([0], [0], [0, 0.05, 0.1], recovery=False)
+    [hedge] = Shrinker(ladders, goal(), bundle.facts, [lossy, result(bf16, ms=2.0)]).cascades()
+    assert hedge.recipe == replace(int8, escalation=0.1, fallback=bf16)

@@ -15,6 +15,7 @@ from autotune.workload.bundle import Facts
 # A cascade's first stage may add this much expected loss, in multiples of the allowed loss.
 # The first is what planning aims at; the others give the gate's walk a safer and a bolder step.
 RISKS = (0.5, 0.1, 1.25)
+HEDGED_RISK = 0.05
 WORTHWHILE = 0.97
 LEAST_SAVING = 0.3  # cost falls at least as this power of the work that is left
 NEAR_TIE, RIVAL = 1.15, 1.4  # in cost, to the best whole model
@@ -69,18 +70,17 @@ class Shrinker:
 
     def cascades(self) -> Iterator[Proposal]:
         """Around the most promising first stage, if that beats every whole model."""
+        yield from self._hedges()
         for first in [each for each in self._ranked if each.recipe.is_cut][:1]:
             for second in self._fallbacks(first):
                 for risk in RISKS:
                     share = self._escalation(first, risk)
                     cost = self._steady_cost(first) + (share or 0) * self._cost(second)
                     if share and cost < WORTHWHILE * self._cost(second):
-                        fallback = replace(second.recipe.numerics(), batch_size=1)
-                        recipe = replace(first.recipe, escalation=share, fallback=fallback)
-                        yield Proposal(recipe, f"passes on the unsure rows of {first.recipe}")
+                        yield _cascade(first, second, share)
 
     def cuts(self) -> Iterator[Proposal]:
-        """A first guess, then a step at a time from the most promising cut."""
+        """A first guess, then steps from the most promising cut."""
         if not self._whole:
             return
         ladders, carrier = self._ladders, self._carrier()
@@ -90,6 +90,8 @@ class Shrinker:
         start = carrier.with_cuts_of(best)
         for direction, name in itertools.product((1, -1), ("downsampling", "pruning")):
             value: Any = _step(getattr(ladders, name), getattr(start, name), direction)
+            if (direction, name) == (1, "pruning"):
+                value = self._halfway_to_a_lost_cut(start) or value
             if value is not None:
                 moves.append((replace(start, **{name: value}), f"another {name} for {start}"))
         known = {_cuts(e.recipe) for e in self._variants if _family(e.recipe) == _family(carrier)}
@@ -152,6 +154,19 @@ class Shrinker:
             if not (cascading and each in self._ranked)
         )
 
+    def _hedges(self) -> Iterator[Proposal]:
+        """Should the best whole model's arithmetic fail the gate, most of its speed is kept."""
+        limit = HEDGED_RISK * self._goal.allowed_loss
+        for first in self._whole[:1]:
+            precise = [
+                each
+                for each in self._whole
+                if each.recipe.runtime == first.recipe.runtime and each.quality.regret() <= limit
+            ]
+            share = self._escalation(first, HEDGED_RISK)
+            if share and precise and first.quality.regret() > RISKS[1] * self._goal.allowed_loss:
+                yield _cascade(first, precise[0], share)
+
     def _guesses(self, carrier: Recipe) -> list[Recipe]:
         """A classifier of texts or tables has weights to spare, and one of images has pixels."""
         ladders, facts = self._ladders, self._facts
@@ -162,6 +177,14 @@ class Shrinker:
             replace(carrier, downsampling=_nearest(ladders.downsampling, downsampling)),
             replace(carrier, pruning=_nearest(ladders.pruning, pruning)),
         ]
+
+    def _halfway_to_a_lost_cut(self, start: Recipe) -> float | None:
+        deeper = [
+            replace(start, pruning=each) for each in self._ladders.pruning if each > start.pruning
+        ]
+        lost = [each.pruning for each in deeper if self.rules_out(each, cascading=True)]
+        between = [each.pruning for each in deeper if lost and each.pruning < lost[0]]
+        return _nearest(between, (start.pruning + lost[0]) / 2) if between else None
 
     def _costly_bits(self, recipe: Recipe) -> int | None:
         """Of a quantization that costs accuracy, and whose rounding training can copy."""
@@ -192,6 +215,8 @@ class Shrinker:
         """The whole model that cuts are tried on: one of the best."""
         if self._ranked and self._ranked[0].recipe.is_cut:
             return self._ranked[0].recipe.uncut()
+        if self._goal.objective == "memory":  # which is measured without noise
+            return self._whole[0].recipe
         if self._cascading:
             return min((each.recipe for each in self._within(NEAR_TIE)), key=self._building_s)
         return min(self._within(NEAR_TIE), key=lambda each: each.quality.drift).recipe  # most room
@@ -236,6 +261,12 @@ class Shrinker:
         if share is None or (share and not fallbacks):
             return math.inf
         return self._steady_cost(result) + (share * self._cost(fallbacks[0]) if share else 0)
+
+
+def _cascade(first: Scored, second: Scored, share: float) -> Proposal:
+    fallback = replace(second.recipe.numerics(), batch_size=1)
+    recipe = replace(first.recipe, escalation=share, fallback=fallback)
+    return Proposal(recipe, f"passes on the unsure rows of {first.recipe}")
 
 
 def _family(recipe: Recipe) -> tuple[str, str]:
