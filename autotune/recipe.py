@@ -1,11 +1,14 @@
 """One variant of a model."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-Quantization = Literal["none", "dynamic", "smoothed", "static", "int4"]
-Precision = Literal["fp32", "bf16", "fp16"]
+Quantization = Literal["none", "dynamic", "smoothed", "static", "int4", "fp8"]
+Precision = Literal["fp32", "bf16", "fp16", "tf32"]
+Launch = Literal["plain", "pinned", "graphs", "autotuned"]
 INT4_BLOCK = 32  # weights that share a scale
+# A recipe's repr names stored studies and builds, so it holds these only when they are set.
+_OPTIONAL = {"launch": "plain", "tempered": False}
 
 
 class Round(NamedTuple):
@@ -32,6 +35,8 @@ class Recipe:
     recovery: tuple[Round, ...] = ()
     escalation: float = 0.0  # the share of the search rows that a cascade passes on
     fallback: "Recipe | None" = None  # to which it passes them; of the same runtime
+    launch: Launch = "plain"  # on a GPU
+    tempered: bool = False  # its scores are scaled to the original's confidence
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Recipe":
@@ -41,11 +46,18 @@ class Recipe:
         return replace(recipe, recovery=rounds, fallback=fallback)
 
     def settings(self) -> dict[str, Any]:
-        found = asdict(self) | {
+        found = self._fields() | {
             "recovery": tuple(map(tuple, self.recovery)) or None,
             "fallback": self.fallback and self.fallback.arithmetic,
         }
         return {name: value for name, value in found.items() if value is not None}
+
+    def _fields(self) -> dict[str, Any]:
+        return dict(each for each in vars(self).items() if each not in _OPTIONAL.items())
+
+    @property
+    def weight_precision(self) -> Precision:
+        return "fp32" if self.precision == "tf32" else self.precision
 
     @property
     def depends_on_batch(self) -> bool:
@@ -67,7 +79,7 @@ class Recipe:
         return replace(self, batch_size=batch_size, threads=1, streams=None)
 
     def first_stage(self) -> "Recipe":
-        return replace(self, escalation=0.0, fallback=None)
+        return self.with_rule_of(Recipe())
 
     def uncut(self) -> "Recipe":
         """The whole model, run in the same way."""
@@ -77,12 +89,20 @@ class Recipe:
         cuts = {name: getattr(other, name) for name in ("pruning", "downsampling", "recovery")}
         return replace(self, **cuts)
 
+    def with_rule_of(self, other: "Recipe") -> "Recipe":
+        rule = {name: getattr(other, name) for name in ("escalation", "fallback", "tempered")}
+        return replace(self, **rule)
+
     @property
     def arithmetic(self) -> str:
-        words = {"none": [], "int4": ["int4"]}.get(self.quantization, [f"int8-{self.quantization}"])
+        named = {"none": [], "int4": ["int4"], "fp8": ["fp8"]}
+        words = named.get(self.quantization, [f"int8-{self.quantization}"])
         if self.quantization == "none" or self.precision != "fp32":
             words.append(self.precision)
         return " ".join([*words, *(["fused"] if self.fusion else [])])
+
+    def __repr__(self) -> str:
+        return f"Recipe({', '.join(f'{k}={v!r}' for k, v in self._fields().items())})"
 
     def __str__(self) -> str:
         words = [self.runtime, self.arithmetic]
@@ -97,6 +117,10 @@ class Recipe:
             second = self.fallback.arithmetic
             words.append(f"cascade-{self.escalation:.0%}")
             words += [] if second == self.arithmetic else [f"(to {second})"]
+        if self.tempered:
+            words.append("tempered")
+        if self.launch != "plain":
+            words.append(self.launch)
         if self.batch_size > 1:
             words.append(f"batch-{self.batch_size}")
         words.append(f"threads-{self.threads}")

@@ -17,13 +17,21 @@ from autotune.runtime.manifest import Settings
 from autotune.runtime.predictor import Predictor
 from autotune.storage import folder_mb
 from autotune.workload.bundle import Part
-from autotune.workload.metrics import Outputs, Scoring, all_finite, drift, equal_within_tolerance
+from autotune.workload.metrics import (
+    Outputs,
+    Scoring,
+    all_finite,
+    confidence_changes,
+    drift,
+    equal_within_tolerance,
+)
 
 WARM_UP_S = 0.5
 STINT = Stint(1.0, CALLS_FOR_P95, max_seconds=2.0)
 STINT_FOR_P99 = Stint(1.0, CALLS_FOR_P99, max_seconds=5.0)
 # A call that takes this many times longer than expected, plus the grace, is taken to hang.
 PATIENCE, GRACE_S = 5, 10.0
+LOAD_S, LOADED_MB_PER_S = 60, 5  # a slower load is taken to hang too
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Quality:
     # For class scores: the expected loss that is left once the least sure 0%, 1%, 2%... of the
     # rows get the original's answer.
     regrets: tuple[float, ...] = ()
+    confidence_shift: float = 0.0  # the mean change in the probability of the original's class
 
     def regret(self, escalation: float = 0.0) -> float:
         return self.regrets[min(round(100 * escalation), 99)] if self.regrets else 0.0
@@ -96,10 +105,15 @@ class Bench:
         """Returns the CPU seconds that it took, in which pauses for others do not count."""
         if not self.builder.unbuilt(recipe):
             return 0.0
-        timeout_s = self.confines.timeout_s + self.builder.recovery_left_s(recipe)
-        with Sandbox(replace(self.confines, timeout_s=timeout_s)) as sandbox:
+        recovery_s, trainer = self.builder.recovery_left_s(recipe), self.builder.hardware.trainer
+        gpu = trainer.uuid if recovery_s and trainer else self.confines.gpu
+        timeout_s = self.confines.timeout_s + recovery_s
+        with Sandbox(replace(self.confines, timeout_s=timeout_s, gpu=gpu)) as sandbox:
             sandbox.call(self.builder.build, recipe)
             return sandbox.call(time.process_time)
+
+    def loader(self, recipe: Recipe) -> Callable[[], Predictor]:
+        return partial(Predictor, self.builder.artifact(recipe), self.settings(recipe))
 
     @contextmanager
     def serve(
@@ -108,12 +122,13 @@ class Bench:
         """A fresh process that only serves this variant, pinned to as many cores as it uses."""
         if load is None:
             self.build(recipe)
-            load = partial(Predictor, self.builder.artifact(recipe), self.settings(recipe))
+            load = self.loader(recipe)
         cores = self.confines.cores[: recipe.threads]
+        bundle, rows = self.builder.bundle, self.rows_per_call(recipe)
+        timeout_s = LOAD_S + bundle.facts.weights_mb / LOADED_MB_PER_S
+        timeout_s += PATIENCE * rows * bundle.facts.row_s * len(self.confines.cores)  # one call
         with Sandbox(replace(self.confines, cores=cores, threads=None)) as sandbox:
-            sandbox.host(
-                Server, load, timed or self.builder.bundle.search, self.rows_per_call(recipe)
-            )
+            sandbox.host(Server, load, timed or bundle.search, rows, timeout_s=timeout_s)
             yield sandbox
 
 
@@ -164,9 +179,11 @@ def _score(bench: Bench, server: Sandbox, measurement: Measurement) -> Quality:
 
 
 def _quality(scoring: Scoring, rows: Part, outputs: Outputs) -> Quality:
-    truth, regrets = rows.truth(), []
+    truth, regrets, shift = rows.truth(), [], 0.0
     if scoring.task == "classes":
-        costs = scoring.regrets(outputs[scoring.output], truth.reference[scoring.output])
+        pair = outputs[scoring.output], truth.reference[scoring.output]
+        shift = float(confidence_changes(*map(scoring.probabilities, pair)).mean())
+        costs = scoring.regrets(*pair)
         regrets = [float(costs[len(costs) * at // 100 :].sum() / len(costs)) for at in range(100)]
     scoring = scoring.for_rows(truth)
     score, original = scoring.score(outputs, truth), scoring.score(truth.reference, truth)
@@ -176,4 +193,5 @@ def _quality(scoring: Scoring, rows: Part, outputs: Outputs) -> Quality:
         drift=drift(outputs, truth.reference),
         exact=equal_within_tolerance(outputs, truth.reference),
         regrets=tuple(regrets),
+        confidence_shift=shift,
     )

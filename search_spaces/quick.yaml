@@ -1,5 +1,5 @@
 # The recipes that usually win, for short budgets.
-runtime: [onnxruntime, openvino]
+runtime: [onnxruntime, openvino, inductor]
 pruning: [0]
 downsampling: [0]
 fusion: [true]

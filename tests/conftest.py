@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import hypothesis
@@ -14,7 +15,7 @@ import yaml
 
 from autotune.backends.builder import Builder
 from autotune.config import load_config
-from autotune.host.hardware import detect_hardware
+from autotune.host.hardware import detect_hardware, gpu_at
 from autotune.host.sandbox import Confines
 from autotune.trial import Bench
 from autotune.workload.bundle import Bundle
@@ -23,6 +24,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 for variable in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):  # never a developer's own servers
     os.environ.pop(variable, None)
+pytest.register_assert_rewrite("tests.contract")
 
 PRIVACY = re.compile(r"^RAY_|TELEMETRY")
 ROOT = Path(__file__).parents[1]
@@ -121,7 +123,9 @@ class Project:
 
 
 def bench_for(bundle, target="cpu"):
-    hardware = detect_hardware(target)
+    hardware = detect_hardware(may_use_gpu=False)
+    if target == "cuda":  # this process may be using it, so it need not be idle
+        hardware = replace(hardware, gpu=gpu_at(0), trainer=gpu_at(0))
     confines = Confines(hardware.cores, gpu=hardware.gpu and hardware.gpu.uuid, timeout_s=300)
     return Bench(Builder(bundle, hardware), confines, request_rows=1)
 

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 from autotune import runtime
 from autotune.backends import BACKENDS
-from autotune.compress import downsample
+from autotune.compress import balance, downsample
 from autotune.recipe import Recipe, Round
 from autotune.runtime import predictor
+from autotune.runtime.cuda import padded_length
 from autotune.runtime.predictor import Predictor
 from autotune.search.budget import Budget
 from autotune.search.gate import packaging, speed
@@ -25,10 +25,12 @@ from autotune.search.gate.schedule import Schedule
 from autotune.storage import folder_mb
 from autotune.trial import run_trial
 from autotune.workload.metrics import drift
-from tests import hub
-from tests.conftest import Project, bench_for
+from tests import contract
+from tests.conftest import bench_for
+from tests.contract import load
 from tests.figures import goal, scored
 
+ON_CPU = [name for name in BACKENDS if name != "inductor"]  # which test_gpu.py has
 TECHNIQUES = {
     "plain": {"fusion": False},
     "fused": {},
@@ -44,18 +46,12 @@ TECHNIQUES = {
 
 @pytest.fixture(scope="module")
 def arrays(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("arrays"), model="shapes.py:two_way")
-    inputs = {"site": np.arange(900) % 4, "unused": np.ones(900), "image": project.images}
-    np.savez(project.folder / "data.npz", **inputs)
-    return bench_for(project.prepare())
+    return contract.arrays(tmp_path_factory.mktemp("arrays"))
 
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("text"), model="hf:bert", data="data.csv")
-    hub.save_bert(project.folder / "bert", "BertForTokenClassification", list("ABCDE"))
-    pd.DataFrame({"text": hub.sentences(400)}).to_csv(project.folder / "data.csv", index=False)
-    return bench_for(project.prepare())
+    return contract.text(tmp_path_factory.mktemp("text"))
 
 
 @pytest.fixture(autouse=True)
@@ -65,17 +61,12 @@ def denormals_restored():
     torch.set_flush_denormal(False)
 
 
-def load(bench, recipe):
-    bench.builder.build(recipe)
-    return Predictor(bench.builder.artifact(recipe), bench.settings(recipe))
-
-
 @pytest.mark.parametrize(
     ("workload", "name", "technique"),
     [
         (workload, name, each)
         for workload in ("arrays", "text")
-        for name in BACKENDS
+        for name in ON_CPU
         for each in TECHNIQUES
     ],
 )
@@ -89,21 +80,12 @@ def test_a_recipe_is_declined_or_serves_the_originals_outputs(request, workload,
     if recipe is None:
         assert technique not in ("plain", "fused", "pruned")
         return
-    model = load(replace(bench, tuned_batches=True), recipe)
-    for part, rows in ((bundle.holdout, 37), (bundle.probes, 1), (bundle.probes, 100)):
-        outputs, reference = part.collect(model.predict, rows), part.truth().reference
-        assert [(n, a.shape, a.dtype) for n, a in outputs.items()] == [
-            (n, a.shape, a.dtype) for n, a in reference.items()
-        ]
-        # A lossy technique must show: a setting that changes nothing is a lie.
-        low, high = (0, 1e-4) if technique in ("plain", "fused") else (1e-5, 0.5)
-        high = 0.8 if technique == "int4" else high  # unrelated outputs give 1.4
-        assert low <= drift(outputs, reference) < high
-    nothing = model.predict(bundle.probes.inputs([]))
-    assert all(len(each) == 0 for each in (nothing.values() if workload == "arrays" else [nothing]))
+    low, high = (0, 1e-4) if technique in ("plain", "fused") else (1e-5, 0.5)
+    high = 0.8 if technique == "int4" else high  # unrelated outputs give 1.4
+    contract.check_outputs(bench, recipe, low, high)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", ON_CPU)
 def test_pruning_and_int8_shrink_the_artifact(arrays, name):
     def size(**settings):
         arrays.builder.build(recipe := Recipe(name, **settings))
@@ -112,20 +94,12 @@ def test_pruning_and_int8_shrink_the_artifact(arrays, name):
     assert max(size(pruning=0.25), size(quantization="dynamic")) < 0.85 * size()
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", ON_CPU)
 def test_the_callers_arrays_are_left_alone_and_results_are_its_own(arrays, name):
-    model = load(arrays, Recipe(name))
-    rows = arrays.builder.bundle.probes.inputs([0])
-    before = rows["image"].copy()
-    first = model.predict(rows)
-    kept = first["logits"].copy()
-    model.predict(arrays.builder.bundle.probes.inputs([1]))
-    assert list(first) == ["extra.0", "logits"]
-    assert np.array_equal(rows["image"], before)
-    assert np.array_equal(first["logits"], kept)
+    contract.check_arrays_are_not_shared(arrays, Recipe(name))
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", ON_CPU)
 def test_a_branch_that_no_row_takes_is_not_traced_away(project, name):
     project.configure(model="shapes.py:branching")
     with pytest.raises(Exception, match="data-dependent"):
@@ -134,28 +108,15 @@ def test_a_branch_that_no_row_takes_is_not_traced_away(project, name):
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("photos"), model="shapes.py:attentive")
-    np.savez(project.folder / "data.npz", image=project.images.repeat(4, 2).repeat(4, 3))
-    project.configure(metric="agreement")
-    return bench_for(project.prepare())
+    return contract.photos(tmp_path_factory.mktemp("photos"))
 
 
 @pytest.fixture(scope="module")
 def transformer(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("vit"), 90, model="vit.py:model", metric="agreement")
-    (project.folder / "vit.py").write_text("""import torch, transformers
-def model():
-    torch.manual_seed(0)
-    return transformers.ViTForImageClassification(transformers.ViTConfig(
-        image_size=32, patch_size=4, num_channels=1, num_labels=3, hidden_size=32,
-        num_hidden_layers=3, num_attention_heads=2, intermediate_size=64, initializer_range=0.2))
-""")
-    images = np.random.default_rng(0).normal(size=(90, 1, 32, 32)).astype("float32")
-    np.savez(project.folder / "data.npz", pixel_values=images)
-    return bench_for(project.prepare())
+    return contract.transformer(tmp_path_factory.mktemp("vit"))
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", ON_CPU)
 def test_a_cascade_around_a_downsampled_pruned_and_recovered_model(photos, name, tmp_path):
     bundle, whole = photos.builder.bundle, Recipe(name)
     first = replace(whole, downsampling=0.6, pruning=0.3, recovery=(Round(0.3, 1, bits=8),))
@@ -180,7 +141,7 @@ print(mlflow.pyfunc.load_model("{tmp_path}/package").predict(numpy.ones((2, 1, 3
     assert subprocess.check_output([sys.executable, "-c", code], cwd="/") == b"(2, 3)\n"
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("name", ON_CPU)
 def test_merged_tokens_survive_export(transformer, name, monkeypatch):
     monkeypatch.setattr(downsample, "CROPPED_SHARES", ())
     rows = transformer.builder.bundle.probes
@@ -278,13 +239,41 @@ def test_the_original_timed_against_itself_is_no_speed_up(arrays):
     assert speed.refusal(first, second, goal()) and speed.refusal(second, first, goal())
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("fusion", [False, True])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_trials_on_a_gpu(project, precision, fusion):
-    bench = bench_for(project.prepare(), target="cuda")
-    result = run_trial(bench, Recipe(precision=precision, fusion=fusion))
-    assert result.failure is None
-    assert result.quality.drift < 0.05
-    assert result.measurement.gpu_memory_mb > 0
+@pytest.mark.parametrize("runtime", ["torch", "inductor"])
+def test_a_model_for_a_gpu_refuses_a_machine_without_one(arrays, runtime, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    settings = replace(arrays.settings(Recipe(runtime)), device="cuda")
+    with pytest.raises(RuntimeError, match="built for a CUDA GPU"):
+        Predictor(arrays.builder.bundle.original, settings)
+
+
+def test_graphs_need_few_lengths_and_little_padding():
+    lengths = range(1, 513)
+    assert all(each <= padded_length(each) < max(each + 8, 1.25 * each) for each in lengths)
+    assert len(set(map(padded_length, lengths))) == 20
+
+
+def test_a_model_that_defeats_balancing_keeps_static_int8(project, monkeypatch):
+    def fail(module, *_):
+        next(module.parameters()).data.zero_()
+        raise IndexError
+
+    monkeypatch.setattr(balance, "balance", fail)
+    project.configure(model="shapes.py:convolutional")
+    bench, recipe = bench_for(project.prepare()), Recipe("openvino", "static")
+    assert len(bench.builder.folders(recipe)) == 3
+    contract.check_outputs(bench, recipe, 1e-5, 0.1)
+
+
+def test_tempering_restores_a_cut_models_confidence_and_keeps_its_answers(photos):
+    bundle, cut = photos.builder.bundle, Recipe(pruning=0.8, downsampling=0.6)
+    plain, tempered = (
+        bundle.search.collect(load(photos, each).predict, 50)["output"]
+        for each in (cut, replace(cut, tempered=True))
+    )
+    original, before, after = (
+        bundle.facts.scoring.probabilities(each).max(1).mean()
+        for each in (bundle.search.truth().reference["output"], plain, tempered)
+    )
+    assert abs(after - original) < 0.5 * abs(before - original)
+    assert np.array_equal(plain.argmax(1), tempered.argmax(1))

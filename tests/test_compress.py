@@ -218,8 +218,9 @@ def test_a_model_of_one_image_size_says_so():
 
 def course(teacher, steps, **options):
     feeds = ([torch.randint(1, 20, (32, 9))] for _ in itertools.count())
+    checks, clock = list(itertools.islice(feeds, 4)), itertools.count().__next__
     return recovery.Course(
-        copy.deepcopy(teacher), feeds, True, steps, clock=itertools.count().__next__, **options
+        copy.deepcopy(teacher), feeds, checks, True, steps, clock=clock, **options
     )
 
 
@@ -228,6 +229,17 @@ def test_recovery_brings_a_cut_closer_to_the_original():
     smaller, unseen = pruned(original, 0.5, rows), torch.randint(1, 20, (500, 9))
     before = error(smaller, original, unseen)
     assert error(recovery.recover(smaller, course(original, 300)), original, unseen) < 0.9 * before
+
+
+def test_recovery_that_learns_a_few_rows_by_heart_does_no_harm(monkeypatch):
+    monkeypatch.setattr(recovery, "STEP_SIZE", 0.05)
+    original, rows = bert()
+    smaller, unseen = pruned(original, 0.2, rows), torch.randint(1, 20, (500, 9))
+    rote = replace(course(original, 150), feeds=itertools.repeat([rows[:2]]))
+    careful = recovery.recover(copy.deepcopy(smaller), rote)
+    careless = recovery.recover(copy.deepcopy(smaller), replace(rote, checks=[[rows[:2]]]))
+    errors = [error(each, original, unseen) for each in (careful, smaller, careless)]
+    assert errors[0] < 1.05 * errors[1] < errors[2]
 
 
 def test_aware_recovery_leaves_weights_on_the_grid_and_beats_rounding():

@@ -60,11 +60,46 @@ def test_what_cannot_run_or_would_be_ignored_is_absent(bundle):
         {1},
         {None},
     ]
-    on_gpu = plan(bundle, replace(HARDWARE, gpu=Gpu("test", "GPU-0", bf16=False))).recipes
-    assert {(each.runtime, each.precision) for each in on_gpu} == {
-        ("torch", "fp32"),
-        ("torch", "fp16"),
-    }
+    on_gpu = plan(bundle, replace(HARDWARE, gpu=Gpu("test", "GPU-0", (7, 5)))).recipes
+    assert [values(on_gpu, name) for name in ("runtime", "precision", "quantization")] == [
+        {"torch", "inductor"},
+        {"fp32", "fp16"},
+        {"none"},
+    ]
+    assert (values(recipes, "launch"), values(recipes, "quantization") & {"fp8"}) == (
+        {"plain"},
+        set(),
+    )
+
+
+@pytest.mark.parametrize("gpu", [None, Gpu("test", "GPU-0", (9, 0))])
+def test_the_default_space_fits_a_large_machine(bundle, gpu):
+    large = replace(HARDWARE, cores=list(range(96)), gpu=gpu)
+    assert 96 in values(plan(bundle, large, objective="throughput").recipes, "threads")
+
+
+def test_a_batch_that_does_not_fit_is_followed_by_a_smaller_one(bundle):
+    hardware = replace(HARDWARE, gpu=Gpu("test", "GPU-0", (9, 0)))
+    planned = plan(bundle, hardware, objective="throughput")
+    planner = Planner(
+        planned.recipes, planned.ladders, planned.original, goal(), Builder(bundle, hardware), min
+    )
+    results = []
+    for _ in range(6):
+        recipe = planner.propose(results, [], [], 0).recipe
+        too_large = Result(recipe, failure=Failure("memory", "out of memory"))
+        results.append(too_large if recipe.batch_size > 64 else result(recipe))
+    assert results[1].recipe.batch_size == 256
+    assert results[-1].recipe == replace(results[1].recipe, batch_size=64)
+
+
+def test_a_cut_whose_confidence_fell_is_tempered(bundle):
+    whole = Recipe("onnxruntime")
+    unsure = replace(quality(0.99, 0.2), regrets=(0.001,) * 100, confidence_shift=-0.02)
+    results = [result(whole), Result(replace(whole, pruning=0.5), measurement(0.5), unsure)]
+    ladders = Ladders([0, 0.5], [0], [0, 0.1], recovery=False)
+    proposals = Shrinker(ladders, goal(), bundle.facts, results).cascades()
+    assert {each.recipe for each in proposals} == {replace(whole, pruning=0.5, tempered=True)}
 
 
 def test_limits_decide_the_size_of_a_call(bundle):
@@ -177,3 +212,17 @@ def test_int8_that_changes_answers_is_hedged_with_a_precise_second_stage(bundle)
     ladders = Ladders([0], [0], [0, 0.05, 0.1], recovery=False)
     [hedge] = Shrinker(ladders, goal(), bundle.facts, [lossy, result(bf16, ms=2.0)]).cascades()
     assert hedge.recipe == replace(int8, escalation=0.1, fallback=bf16)
+
+
+def test_a_safe_cascade_passes_its_rows_to_a_model_as_safe(bundle):
+    def unsure(recipe, ms, step, rows):
+        regrets = tuple(step * max(rows - at, 0) for at in range(100))
+        return Result(recipe, measurement(ms), replace(quality(0.99, 0.2), regrets=regrets))
+
+    int8, bf16 = Recipe("openvino", "static"), Recipe("openvino", precision="bf16")
+    cut = unsure(replace(int8, downsampling=0.25), 0.5, 0.001, 10)
+    results = [unsure(int8, 1.0, 0.0005, 8), result(bf16, ms=2.0), cut]
+    ladders = Ladders([0], [0, 0.25], [0, 0.05, 0.1], recovery=False)
+    proposals = Shrinker(ladders, goal(), bundle.facts, results).cascades()
+    found = {(e.recipe.escalation, e.recipe.fallback) for e in proposals if e.recipe.is_cut}
+    assert found == {(0.05, int8), (0.1, bf16)}

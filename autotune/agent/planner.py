@@ -1,8 +1,8 @@
 """The usual winners first, then the leaders' neighbours, smaller models, and the sampler."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 
 from autotune.agent.proposal import Proposal
@@ -32,10 +32,20 @@ _MEMORY_OPENING = [
     ("onnxruntime", "int4", "fp32"),
     ("onnxruntime", "none", "fp32"),
 ]
-_GPU_OPENING = [("torch", "none", "fp16"), ("torch", "none", "bf16"), ("torch", "none", "fp32")]
-_OUTSIDERS = [("openvino", "none", "fp32"), ("openvino", "dynamic", "fp32")]
-_TUNABLE = ("precision", "streams", "batch_size", "threads", "fusion")
+_GPU_OPENING = [
+    ("torch", "none", "fp16", "graphs"),
+    ("torch", "none", "fp32", "graphs"),
+    ("torch", "none", "fp16", "pinned"),  # for a model that cannot be captured
+    ("inductor", "none", "fp16", "graphs"),
+]
+_OUTSIDERS = [
+    ("openvino", "none", "fp32"),
+    ("openvino", "dynamic", "fp32"),
+    ("inductor", "fp8", "bf16", "graphs"),
+]
+_TUNABLE = ("precision", "streams", "batch_size", "launch", "threads", "fusion")
 LEADERS_TUNED = 3
+GPU_GAIN = 10  # in training, over the CPU; a low guess
 WITHIN_REACH = 1.6  # of the best; tuning seldom makes up more
 
 
@@ -64,6 +74,8 @@ class Planner:
             on_cpu = _MEMORY_OPENING
         self._opening = self._usual(_GPU_OPENING if builder.hardware.gpu else on_cpu)
         self._outsiders = self._usual(_OUTSIDERS)
+        borrows_gpu = builder.hardware.trainer and not builder.hardware.gpu
+        self._training_row_s = builder.bundle.facts.row_s / (GPU_GAIN if borrows_gpu else 1)
 
     def propose(
         self,
@@ -90,9 +102,9 @@ class Planner:
         # Timings pause builds, so long shots wait until nothing likelier is running.
         idle = self._long_shots.issuperset(running)
         stages = (
-            self._likely(shrinker, leaders, running, interrupted),
+            self._likely(shrinker, results, leaders, running, interrupted),
             self._unlikely(leaders) if idle else (),
-            shrinker.recoveries(seconds_left, tried),
+            shrinker.recoveries(seconds_left, tried, self._training_row_s),
         )
         for stage, proposals in enumerate(stages):
             for proposal in (each for each in proposals if ready(each.recipe)):
@@ -105,7 +117,7 @@ class Planner:
         if not idle:
             return None
         candidates = [
-            each for each in self._recipes if not shrinker.rules_out(each) and ready(each)
+            each for each in self._recipes if not shrinker.standings.rules_out(each) and ready(each)
         ]
         if not candidates:
             return None
@@ -115,12 +127,14 @@ class Planner:
     def _likely(
         self,
         shrinker: Shrinker,
+        results: Sequence[Result],
         leaders: Sequence[Scored],
         running: Collection[Recipe],
         interrupted: Sequence[Recipe],
     ) -> Iterator[Proposal]:
         yield from (Proposal(each, "interrupted earlier") for each in interrupted)
         yield from (Proposal(each, "a usual winner") for each in self._opening)
+        yield from self._smaller_batches(results)
         # A cut is judged against the best whole model, which must be known first.
         if set(running).isdisjoint(self._opening):
             yield from shrinker.cascades()
@@ -128,23 +142,34 @@ class Planner:
             yield from shrinker.transplants()
             yield from shrinker.cuts()
 
+    def _smaller_batches(self, results: Sequence[Result]) -> Iterator[Proposal]:
+        for result in results:
+            if result.failure and result.failure.kind == "memory":
+                for recipe in self._next_values(result.recipe, "batch_size"):
+                    yield Proposal(recipe, f"{result.recipe} ran out of memory")
+
     def _unlikely(self, leaders: Sequence[Scored]) -> Iterator[Proposal]:
         yield from self._neighbours(leaders)
         yield from (Proposal(each, "an occasional winner") for each in self._outsiders)
 
-    def _usual(self, families: Sequence[tuple[str, str, str]]) -> list[Recipe]:
+    def _usual(self, families: Sequence[tuple[str, ...]]) -> list[Recipe]:
         members = [
-            [r for r in self._recipes if (r.runtime, r.quantization, r.precision) == family]
-            for family in families
+            [
+                each
+                for each in self._recipes
+                if family == (each.runtime, each.quantization, each.precision, each.launch)[:size]
+            ]
+            for family, size in zip(families, map(len, families), strict=True)
         ]
         return [min(each, key=self._distance_from_usual) for each in members if each]
 
     def _distance_from_usual(self, recipe: Recipe) -> tuple[float, ...]:
-        batch_gap = abs(recipe.batch_size - self._original.batch_size)
+        # On a GPU, a graph already saves most of what TorchScript would, and needs no export.
+        on_gpu = bool(self._builder.hardware.gpu)
         return (
             recipe.pruning,
-            recipe.fusion is False,
-            batch_gap,
+            recipe.fusion is on_gpu,
+            -recipe.batch_size if on_gpu else abs(recipe.batch_size - self._original.batch_size),
             -recipe.threads,
             -(recipe.streams or 1),
         )
@@ -161,8 +186,7 @@ class Planner:
         tuned = [each for at, each in enumerate(near) if not at or not each.is_cut]
         for leader, name in itertools.product(tuned[:LEADERS_TUNED], _TUNABLE):
             for whole in self._next_values(leader.uncut(), name):
-                recipe = whole.with_cuts_of(leader)
-                recipe = replace(recipe, escalation=leader.escalation, fallback=leader.fallback)
+                recipe = whole.with_cuts_of(leader).with_rule_of(leader)
                 yield Proposal(recipe, f"another {name} for {leader}")
 
     def _next_values(self, recipe: Recipe, name: str) -> list[Recipe]:
@@ -190,10 +214,16 @@ class Planner:
             for each in scored(results)
             if self._goal.shortfall(each.recipe, each.quality) > 0
         }
-        hopeless = inaccurate | {result.recipe.numerics() for result in results if result.failure}
+        # What ran out of memory may fit with smaller batches.
+        too_large = dict.fromkeys(inaccurate, 0)
+        for result in results:
+            if result.failure:
+                numerics = result.recipe.numerics()
+                size = result.recipe.batch_size if result.failure.kind == "memory" else 0
+                too_large[numerics] = min(size, too_large.get(numerics, size))
         return lambda recipe: (
             recipe not in tried
-            and recipe.numerics() not in hopeless
+            and recipe.batch_size < too_large.get(recipe.numerics(), math.inf)
             and recipe.uncut().numerics() not in inaccurate
             and broken_steps.isdisjoint(self._steps(recipe))
         )

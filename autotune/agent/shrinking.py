@@ -7,25 +7,26 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.agent.proposal import Proposal
+from autotune.agent.standings import PLANNED_RISK, Standings, family
 from autotune.goal import Goal
 from autotune.recipe import Recipe, Round
-from autotune.trial import Result, Scored, scored
+from autotune.trial import Result, Scored
 from autotune.workload.bundle import Facts
 
-# A cascade's first stage may add this much expected loss, in multiples of the allowed loss.
-# The first is what planning aims at; the others give the gate's walk a safer and a bolder step.
-RISKS = (0.5, 0.1, 1.25)
+# Beside the planned risk, the gate's walk needs safer and bolder steps.
+SAFE_RISK = 0.1
+RISKS = (PLANNED_RISK, SAFE_RISK, 1.25, 0.25)
 HEDGED_RISK = 0.05
+NOTABLE_SHIFT = 1  # in confidence, in the same multiples; harder rows show a larger one
 WORTHWHILE = 0.97
-LEAST_SAVING = 0.3  # cost falls at least as this power of the work that is left
 NEAR_TIE, RIVAL = 1.15, 1.4  # in cost, to the best whole model
 BOLD_FIRST_CUT, FIRST_CUT = 0.6, 0.1
 FIRST_MERGING, FIRST_CROP = 0.5, 0.25
 COSTLY_DRIFT = 0.1
-SAFE_SHARE = 0.95  # of the allowed loss, where the search rows show what the gate will see
 # Rounds of recovery, in rows that the original could run in their time.
 FIRST_ROUND_ROWS, USELESS_ROUND_ROWS = 15_000, 2500
 ROUND_S, LEAST_ROUND_SHARE = range(3, 901), 0.08  # of the time that is left
+ROWS_AN_IMAGE = 12  # in the same unit; with more, a model learns the images by heart
 FRUITLESS_ROUNDS = 3
 
 
@@ -46,45 +47,29 @@ class Shrinker:
         self._ladders = ladders
         self._goal = goal
         self._facts = facts
-        self._build_s: dict[object, float] = {}
-        for result in results:
-            if not result.recipe.is_cut:
-                family = _family(result.recipe)
-                self._build_s[family] = max(result.build_s, self._build_s.get(family, 0))
-        fastest: dict[Recipe, Scored] = {}
-        for each in sorted(scored(results), key=self._cost):
-            fastest.setdefault(each.recipe.numerics(), each)
-        self._variants = [each for each in fastest.values() if not each.recipe.fallback]
-        self._whole = [e for e in self._variants if not e.recipe.is_cut and goal.has_hope(e)]
-        self._lost = [
-            each
-            for each in self._variants
-            if each.recipe.is_cut
-            and not each.recipe.recovery
-            and goal.shortfall(each.recipe, each.quality) > 0
-        ]
-        promises = {each: self._promise(each) for each in self._variants}
-        self._ranked = sorted(
-            (e for e in promises if promises[e] < math.inf), key=promises.__getitem__
-        )
+        self.standings = Standings(goal, ladders.escalation, facts.labelled, results)
 
     def cascades(self) -> Iterator[Proposal]:
-        """Around the most promising first stage, if that beats every whole model."""
+        """Around the most promising first stage for each risk, if that beats the whole model."""
         yield from self._hedges()
-        for first in [each for each in self._ranked if each.recipe.is_cut][:1]:
-            for second in self._fallbacks(first):
-                for risk in RISKS:
-                    share = self._escalation(first, risk)
-                    cost = self._steady_cost(first) + (share or 0) * self._cost(second)
-                    if share and cost < WORTHWHILE * self._cost(second):
-                        yield _cascade(first, second, share)
+        standings = self.standings
+        for risk in RISKS:
+            for first in standings.cuts(risk)[:1]:
+                share, second = standings.escalation(first, risk), standings.fallback(first, risk)
+                if not share and self._is_off_scale(first):
+                    recipe = replace(first.recipe, tempered=True)
+                    yield Proposal(recipe, f"restores the confidence of {first.recipe}")
+                worth_it = WORTHWHILE * standings.cost(second) if second else 0
+                if share and second and standings.promise(first, risk) < worth_it:
+                    yield _cascade(first, second, share)
 
     def cuts(self) -> Iterator[Proposal]:
         """A first guess, then steps from the most promising cut."""
-        if not self._whole:
+        standings = self.standings
+        if not standings.whole:
             return
         ladders, carrier = self._ladders, self._carrier()
-        unrecovered = [each for each in self._ranked if not each.recipe.recovery]
+        unrecovered = [each for each in self.standings.ranked if not each.recipe.recovery]
         best = unrecovered[0].recipe if unrecovered else carrier
         moves = [] if best.is_cut else [(each, "a first cut") for each in self._guesses(carrier)]
         start = carrier.with_cuts_of(best)
@@ -94,28 +79,36 @@ class Shrinker:
                 value = self._halfway_to_a_lost_cut(start) or value
             if value is not None:
                 moves.append((replace(start, **{name: value}), f"another {name} for {start}"))
-        known = {_cuts(e.recipe) for e in self._variants if _family(e.recipe) == _family(carrier)}
+        # The search rows may be easier than the holdout's, so the walk needs a safe cut too.
+        safe = [each.recipe for each in standings.cuts(SAFE_RISK) if not each.recipe.recovery]
+        for cut, name in itertools.product(safe[:1], ("downsampling", "pruning")):
+            value = _step(getattr(ladders, name), getattr(cut, name), -1)
+            if value:
+                moves.append((replace(cut, **{name: value}), f"a gentler cut than {cut}"))
+        known = {_cuts(e.recipe) for e in standings.variants if family(e.recipe) == family(carrier)}
         for recipe, reason in moves:
-            if _cuts(recipe) not in known and not self.rules_out(recipe, cascading=True):
+            if _cuts(recipe) not in known and not self.standings.rules_out(recipe, cascading=True):
                 yield Proposal(recipe, reason)
 
     def transplants(self) -> Iterator[Proposal]:
         """The best cut, once in each rival way of running: runtimes gain unequally from it."""
-        cut = [each.recipe for each in self._ranked if each.recipe.is_cut]
-        known = {_family(each.recipe) for each in self._variants if each.recipe.is_cut}
-        for rival in [each.recipe for each in self._within(RIVAL) if cut]:
-            if _family(rival) not in known:
-                known.add(_family(rival))
+        cut = [each.recipe for each in self.standings.cuts(PLANNED_RISK)]
+        known = {family(each.recipe) for each in self.standings.variants if each.recipe.is_cut}
+        for rival in [each.recipe for each in self.standings.within(RIVAL) if cut]:
+            if family(rival) not in known:
+                known.add(family(rival))
                 yield Proposal(rival.with_cuts_of(cut[0]), f"the cut of {cut[0]}, run another way")
 
-    def recoveries(self, seconds_left: float, tried: Collection[Recipe]) -> Iterator[Proposal]:
+    def recoveries(
+        self, seconds_left: float, tried: Collection[Recipe], row_s: float
+    ) -> Iterator[Proposal]:
         """Deeper while that pays, then the best cut as it is, then longer on what fell short."""
-        if not self._ladders.recovery or not self._whole:
+        if not self._ladders.recovery or not self.standings.whole:
             return
-        best = self._ranked[0]
+        best = self.standings.ranked[0]
         later = [
             each
-            for each in self._variants
+            for each in self.standings.variants
             if each.recipe.recovery_s > best.recipe.recovery_s
             and each.recipe.pruning >= best.recipe.pruning
         ]
@@ -132,39 +125,26 @@ class Shrinker:
             nearest = min(later, key=lambda each: (each.quality.regret(), each.quality.drift))
             targets.append((nearest.recipe, nearest.recipe.pruning))
         # What follows a round, and a cascade or two around it, must fit as well.
-        spare_s = seconds_left - 2 * self._building_s(start) - 0.02 * seconds_left
+        spare_s = seconds_left - 2 * self.standings.building_s(start) - 0.02 * seconds_left
         attempts = {(each.recovery[:-1], each.pruning) for each in tried if each.recovery}
+        most_rows = ROWS_AN_IMAGE * self._facts.rows["training"]
+        most_s = most_rows * row_s if self._facts.can_downsample else math.inf
         for parent, ratio in targets:
-            wanted_s = max(FIRST_ROUND_ROWS * self._facts.row_s, 2 * parent.recovery_s)
+            wanted_s = max(FIRST_ROUND_ROWS * row_s, 2 * parent.recovery_s)
             wanted_s = max(wanted_s, LEAST_ROUND_SHARE * seconds_left, ROUND_S[0])
-            seconds = int(min(wanted_s, ROUND_S[-1], spare_s))
-            useful = seconds >= max(ROUND_S[0], USELESS_ROUND_ROWS * self._facts.row_s)
+            seconds = int(min(wanted_s, most_s - parent.recovery_s, ROUND_S[-1], spare_s))
+            useful = seconds >= max(ROUND_S[0], USELESS_ROUND_ROWS * row_s)
             if useful and (parent.recovery, ratio) not in attempts:
                 rounds = (*parent.recovery, Round(ratio, seconds, self._costly_bits(parent)))
                 recipe = replace(parent, pruning=ratio, recovery=rounds)
                 yield Proposal(recipe, f"recovers from {parent}")
 
-    def rules_out(self, recipe: Recipe, cascading: bool = False) -> bool:
-        """Whether it cuts as deep as a cut that lost too much."""
-        return any(
-            recipe.pruning >= each.recipe.pruning
-            and recipe.downsampling >= each.recipe.downsampling
-            and (_family(recipe) == _family(each.recipe) or self._cut_is_to_blame(each))
-            for each in self._lost
-            if not (cascading and each in self._ranked)
-        )
-
     def _hedges(self) -> Iterator[Proposal]:
         """Should the best whole model's arithmetic fail the gate, most of its speed is kept."""
-        limit = HEDGED_RISK * self._goal.allowed_loss
-        for first in self._whole[:1]:
-            precise = [
-                each
-                for each in self._whole
-                if each.recipe.runtime == first.recipe.runtime and each.quality.regret() <= limit
-            ]
-            share = self._escalation(first, HEDGED_RISK)
-            if share and precise and first.quality.regret() > RISKS[1] * self._goal.allowed_loss:
+        for first in self.standings.whole[:1]:
+            precise = self.standings.beside(first, HEDGED_RISK)
+            share = self.standings.escalation(first, HEDGED_RISK)
+            if share and precise and first.quality.regret() > SAFE_RISK * self._goal.allowed_loss:
                 yield _cascade(first, precise[0], share)
 
     def _guesses(self, carrier: Recipe) -> list[Recipe]:
@@ -182,7 +162,7 @@ class Shrinker:
         deeper = [
             replace(start, pruning=each) for each in self._ladders.pruning if each > start.pruning
         ]
-        lost = [each.pruning for each in deeper if self.rules_out(each, cascading=True)]
+        lost = [each.pruning for each in deeper if self.standings.rules_out(each, cascading=True)]
         between = [each.pruning for each in deeper if lost and each.pruning < lost[0]]
         return _nearest(between, (start.pruning + lost[0]) / 2) if between else None
 
@@ -191,90 +171,34 @@ class Shrinker:
         smoothed = recipe.quantization == "smoothed" or (
             recipe.quantization == "static" and self._facts.mostly_linear
         )
-        drifts = [e.quality.drift for e in self._whole if _family(e.recipe) == _family(recipe)]
+        drifts = [
+            e.quality.drift for e in self.standings.whole if family(e.recipe) == family(recipe)
+        ]
         if smoothed or recipe.quantization == "none" or min(drifts, default=0) < COSTLY_DRIFT:
             return None
         return 4 if recipe.quantization == "int4" else 8
 
-    def _cut_is_to_blame(self, result: Scored) -> bool:
-        """And not its arithmetic, which may have left it little room."""
-        whole = [e for e in self._whole if _family(e.recipe) == _family(result.recipe)]
-        return all(result.quality.drift > 2 * each.quality.drift for each in whole)
-
-    @property
-    def _cascading(self) -> bool:
-        return any(self._ladders.escalation)
-
-    def _cost(self, result: Scored) -> float:
-        return self._goal.cost(result.measurement)
-
-    def _within(self, factor: float) -> list[Scored]:
-        return [e for e in self._whole if self._cost(e) <= factor * self._cost(self._whole[0])]
-
     def _carrier(self) -> Recipe:
         """The whole model that cuts are tried on: one of the best."""
-        if self._ranked and self._ranked[0].recipe.is_cut:
-            return self._ranked[0].recipe.uncut()
+        standings = self.standings
+        if standings.ranked and standings.ranked[0].recipe.is_cut:
+            return standings.ranked[0].recipe.uncut()
         if self._goal.objective == "memory":  # which is measured without noise
-            return self._whole[0].recipe
-        if self._cascading:
-            return min((each.recipe for each in self._within(NEAR_TIE)), key=self._building_s)
-        return min(self._within(NEAR_TIE), key=lambda each: each.quality.drift).recipe  # most room
+            return standings.whole[0].recipe
+        tied = standings.within(NEAR_TIE)
+        if any(self._ladders.escalation):
+            return min((each.recipe for each in tied), key=standings.building_s)
+        return min(tied, key=lambda each: each.quality.drift).recipe  # it leaves the most room
 
-    def _building_s(self, recipe: Recipe) -> float:
-        return self._build_s.get(_family(recipe), 0)
-
-    def _fallbacks(self, first: Scored) -> list[Scored]:
-        """The fastest whole model, and a safer one if that one uses up much of the allowance."""
-        whole = [each for each in self._whole if each.recipe.runtime == first.recipe.runtime]
-        safe = [e for e in whole if e.quality.regret() <= RISKS[0] * self._goal.allowed_loss]
-        return list(dict.fromkeys([*whole[:1], *safe[:1]]))
-
-    def _escalation(self, first: Scored, risk: float) -> float | None:
-        """The least share that is safe enough."""
-        limit = risk * self._goal.allowed_loss
-        shares = (0.0, *self._ladders.escalation)
-        return next((share for share in shares if first.quality.regret(share) <= limit), None)
-
-    def _steady_cost(self, result: Scored) -> float:
-        """Short timings are noisier than a step of a ladder, but a deeper cut is no slower."""
-        recipe = result.recipe
-        return min(
-            self._cost(each) * (_work_left(recipe) / _work_left(each.recipe)) ** LEAST_SAVING
-            for each in self._variants
-            if each is result
-            or (
-                each.recipe.is_cut
-                and each.recipe.uncut().numerics() == recipe.uncut().numerics()
-                and each.recipe.pruning <= recipe.pruning
-                and each.recipe.downsampling <= recipe.downsampling
-            )
-        )
-
-    def _promise(self, result: Scored) -> float:
-        """What it would cost once it is safe enough, in a cascade if need be."""
-        if not result.recipe.is_cut or not result.quality.regrets:
-            safe = self._facts.labelled or not result.recipe.is_cut
-            safe |= 1 - result.quality.kept <= SAFE_SHARE * self._goal.allowed_loss
-            return self._steady_cost(result) if safe and self._goal.has_hope(result) else math.inf
-        share, fallbacks = self._escalation(result, RISKS[0]), self._fallbacks(result)
-        if share is None or (share and not fallbacks):
-            return math.inf
-        return self._steady_cost(result) + (share * self._cost(fallbacks[0]) if share else 0)
+    def _is_off_scale(self, result: Scored) -> bool:
+        shifted = abs(result.quality.confidence_shift) > NOTABLE_SHIFT * self._goal.allowed_loss
+        return shifted and self._facts.can_cascade
 
 
 def _cascade(first: Scored, second: Scored, share: float) -> Proposal:
     fallback = replace(second.recipe.numerics(), batch_size=1)
     recipe = replace(first.recipe, escalation=share, fallback=fallback)
     return Proposal(recipe, f"passes on the unsure rows of {first.recipe}")
-
-
-def _family(recipe: Recipe) -> tuple[str, str]:
-    return recipe.runtime, recipe.quantization
-
-
-def _work_left(recipe: Recipe) -> float:
-    return (1 - recipe.pruning) * (1 - recipe.downsampling)
 
 
 def _cuts(recipe: Recipe) -> Recipe:

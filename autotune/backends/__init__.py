@@ -4,8 +4,11 @@ Planning imports these files, so each imports its heavy libraries only inside it
 """
 
 from autotune.backends.base import Backend
+from autotune.backends.inductor import Inductor
 from autotune.backends.onnxruntime import OnnxRuntime
 from autotune.backends.openvino import OpenVino
 from autotune.backends.pytorch import PyTorch
 
-BACKENDS: dict[str, Backend] = {each.name: each for each in (PyTorch(), OnnxRuntime(), OpenVino())}
+BACKENDS: dict[str, Backend] = {
+    each.name: each for each in (PyTorch(), OnnxRuntime(), OpenVino(), Inductor())
+}

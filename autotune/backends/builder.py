@@ -76,17 +76,19 @@ class Builder:
             max_batch_size=recipe.batch_size if exact else max(bulk, recipe.batch_size),
             threads=recipe.threads,
             streams=recipe.streams or 1,
-            needs_vnni=quantized and self.hardware.vnni,
+            needs_vnni=quantized and self.hardware.vnni and not self.hardware.gpu,
+            launch=recipe.launch,
         )
 
     def _steps(self, recipe: Recipe) -> list[Step]:
         # Cuts come first: they need the module, and int8 ranges must be those of what is left.
         steps = cuts.steps(recipe, self.bundle.facts, self.prunes_by_size)
         steps += BACKENDS[recipe.runtime].steps(recipe)
-        if fallback := recipe.fallback:
+        if recipe.fallback or recipe.tempered:
             first = replace(recipe.first_stage().numerics(), threads=len(self.hardware.cores))
-            steps.append(Step(cascades.pair, (self.settings(first, True), fallback)))
-            steps.append(Step(cascades.fit_rule, (recipe.escalation, fallback)))
+            rule = Step(cascades.fit_rule, (recipe.escalation, recipe.fallback))
+            steps.append(Step(cascades.score, (self.settings(first, True),)))
+            steps.append(rule if recipe.fallback else Step(cascades.temper))
         return steps
 
     def _run(self, step: Step, source: Path, folder: Path, fallback: Path | None) -> None:

@@ -1,4 +1,6 @@
-"""The step that joins two built variants into a cascade, and fits its rule on the search rows."""
+"""The steps that fit a classifier's rule on the search rows: its confidence, and its cascade."""
+
+import shutil
 
 import numpy as np
 
@@ -13,38 +15,48 @@ SCALES = np.geomspace(0.25, 4, 57)
 SCORES_FILE = "scores.npy"
 
 
-def pair(build: Build, first: Settings, fallback: Recipe) -> None:
-    """Runs the first stage once, for the rules of every escalation share."""
-    assert build.fallback is not None
+def score(build: Build, first: Settings) -> None:
+    """Runs the first stage once, for all of its rules."""
     copy_files(build.source, build.target)
-    copy_files(build.fallback, build.target / FALLBACK_FOLDER)
     model = Predictor(build.source, first)
     [scores] = build.bundle.search.collect(model.predict, first.batch_size).values()
     np.save(build.target / SCORES_FILE, scores)
 
 
+def temper(build: Build) -> None:
+    """A cut model is less sure than the original, which would move users' cutoffs."""
+    form, logits, wanted = _take_scores(build)
+
+    def gap(scale: float) -> float:
+        confidence = np.exp(log_softmax(scale * logits).max(axis=1))
+        return float(abs(confidence.mean() - wanted.max(axis=1).mean()))
+
+    Escalation(form, float(min(SCALES, key=gap))).save(build.target)
+
+
 def fit_rule(build: Build, share: float, fallback: Recipe) -> None:
-    copy_files(build.source, build.target)
-    (build.target / SCORES_FILE).unlink()  # it tells of the user's rows, so no package gets it
+    assert build.fallback is not None
+    copy_files(build.fallback, build.target / FALLBACK_FOLDER)
+    form, logits, wanted = _take_scores(build)
+    threshold = build.bundle.facts.scoring.threshold
+    distances = margins(logits, threshold)
+    answered = distances >= np.quantile(distances, share)
+    # On the rows that it will answer, it should be as confident as the original is.
+    scale = min(SCALES, key=lambda each: -(wanted * log_softmax(each * logits))[answered].sum())
+    least_margin = float(np.quantile(margins(scale * logits, threshold), share))
+    second = fallback.precision, bool(fallback.fusion)
+    Escalation(form, float(scale), threshold, least_margin, *second).save(build.target)
+
+
+def _take_scores(build: Build) -> tuple[str, np.ndarray, np.ndarray]:
+    """Copies the first stage. Gives its scores' form, its logits and the original's probabilities."""
+    private = shutil.ignore_patterns(SCORES_FILE)  # it tells of the user's rows
+    shutil.copytree(build.source, build.target, ignore=private, dirs_exist_ok=True)
     scoring = build.bundle.facts.scoring
     reference = build.bundle.search.truth().reference[scoring.output]
     form = "probabilities" if scoring.are_probabilities else _form(reference)
     logits = to_logits(np.load(build.source / SCORES_FILE), form)
-    distances = margins(logits, scoring.threshold)
-    answered = distances >= np.quantile(distances, share)
-    # On the rows that it will answer, it should be as confident as the original is.
-    wanted = scoring.probabilities(reference)[answered]
-    scale = min(SCALES, key=lambda each: -(wanted * log_softmax(each * logits[answered])).sum())
-    least_margin = np.quantile(margins(scale * logits, scoring.threshold), share)
-    rule = Escalation(
-        form,
-        float(scale),
-        scoring.threshold,
-        float(least_margin),
-        fallback.precision,
-        bool(fallback.fusion),
-    )
-    rule.save(build.target)
+    return form, logits, scoring.probabilities(reference)
 
 
 def _form(reference: np.ndarray) -> str:

@@ -1,19 +1,24 @@
 """The steps that make a module smaller, before any runtime sees it."""
 
 import itertools
+import time
+import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from autotune.backends.base import Build, Step
 from autotune.recipe import Recipe, Round
+from autotune.runtime.feeds import TextFeeder, feeder
 from autotune.workload.bundle import Facts, clamp
 
 RANKINGS_FILE = "rankings.pt"
 AUGMENTED_SHARE = 0.6  # or more, where there are few rows
 ROWS_THAT_SUFFICE = 2000
 BATCH_BYTES, BATCH_ROWS, BATCH_TEXTS = 5_000_000, range(4, 257), 32
+CHECKED_ONE_IN, CHECKED_BATCHES = 8, 4  # of the rows, which show whether training helped
 SORTED_BATCHES = 8  # texts are drawn for this many batches at once, to match their lengths
 # A survey reads rows for this share of the budget, by the original's speed.
 SURVEY_SHARE, SURVEY_ROWS, SURVEY_MAX_S = 0.02, range(48, 8193), 20
@@ -54,7 +59,12 @@ def balance(build: Build) -> None:
     from autotune.compress import balance as balancing
 
     module, example = modules.load_module(build.source), modules.example(build)
-    modules.save_eager(balancing.balance(module, example, _sample(build)), build)
+    try:
+        module = balancing.balance(module, example, _sample(build))
+    except Exception:  # it only refines int8, which must not be lost with it
+        traceback.print_exc()
+        module = modules.load_module(build.source)
+    modules.save_eager(module, build)
 
 
 def survey(build: Build, by_size: bool) -> None:
@@ -63,10 +73,10 @@ def survey(build: Build, by_size: bool) -> None:
     from autotune.backends import modules
     from autotune.compress.prune import rank_parts
 
-    facts = build.bundle.facts
-    rows = clamp(min(SURVEY_SHARE * facts.budget_s, SURVEY_MAX_S) / facts.row_s, SURVEY_ROWS)
+    facts, module = build.bundle.facts, modules.load_module(build.source)
+    row_s = _seconds_a_row_on_cpu(build, module) if build.hardware.gpu else facts.row_s
+    rows = clamp(min(SURVEY_SHARE * facts.budget_s, SURVEY_MAX_S) / row_s, SURVEY_ROWS)
     batches = itertools.islice(_feeds(build, seed=0), -(-rows // _batch_rows(build)))
-    module = modules.load_module(build.source)
     torch.set_flush_denormal(True)
     rankings = rank_parts(
         module, modules.example(build), batches, _logits(build), _fast_bf16(build), by_size
@@ -93,13 +103,22 @@ def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:
     from autotune.compress import recover as recovery
 
     torch.set_flush_denormal(True)
+    hardware, gpu = build.hardware, build.hardware.trainer
+    if gpu and hardware.gpu_memory_mb:
+        share = hardware.gpu_memory_mb * 1e6 / torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
+    known, size = build.bundle.training, _batch_rows(build)
+    checked = max(1, min(len(known) // CHECKED_ONE_IN, CHECKED_BATCHES * size))
+    rows = known.inputs(range(len(known) - checked, len(known)))
+    checks = feeder(build.bundle.interface, build.bundle.original).batches(rows, size)
     course = recovery.Course(
         teacher=modules.load_module(build.bundle.original),
-        feeds=_feeds(build, seed),
+        feeds=_feeds(build, seed, len(known) - checked),
+        checks=[_tensors(feed) for _, feed in checks],
         classes=_logits(build),
         seconds=seconds,
-        device=build.hardware.target,
-        bf16=build.hardware.computes_in("bf16"),
+        device="cuda" if gpu else "cpu",
+        bf16=(gpu or hardware).computes_in("bf16"),
         bits=bits,
         checkpoint=build.checkpoint,
     )
@@ -107,27 +126,33 @@ def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:
     build.checkpoint.unlink(missing_ok=True)
 
 
-def _feeds(build: Build, seed: int) -> Iterator[Any]:
+def _feeds(build: Build, seed: int, first_rows: int | None = None) -> Iterator[Any]:
     """Batches of training rows, most of them augmented, without end."""
     from autotune.compress.augment import augment, lexicon
-    from autotune.runtime.feeds import TextFeeder, feeder
 
     bundle, generator = build.bundle, np.random.default_rng(seed)
-    feeds, size, known = (
-        feeder(bundle.interface, bundle.original),
-        _batch_rows(build),
-        bundle.training,
-    )
+    feeds, size = feeder(bundle.interface, bundle.original), _batch_rows(build)
+    known = first_rows or len(bundle.training)
     words = lexicon(feeds.tokenizer) if isinstance(feeds, TextFeeder) else []
     drawn = size * (SORTED_BATCHES if bundle.interface.text else 1)
-    plain_share = (1 - AUGMENTED_SHARE) * min(1, len(known) / ROWS_THAT_SUFFICE)
+    plain_share = (1 - AUGMENTED_SHARE) * min(1, known / ROWS_THAT_SUFFICE)
     for number in itertools.count():
-        rows = known.inputs(generator.choice(len(known), drawn, len(known) < drawn).tolist())
-        unseen = number % 2 == 0 and number * drawn < 2 * len(known)
+        rows = bundle.training.inputs(generator.choice(known, drawn, known < drawn).tolist())
+        unseen = number % 2 == 0 and number * drawn < 2 * known
         if not unseen and generator.random() > plain_share:
             rows = augment(rows, generator, words)
         batches = feeds.batches(rows, size)
         yield from (_tensors(batches[at][1]) for at in generator.permutation(len(batches)))
+
+
+def _seconds_a_row_on_cpu(build: Build, module: Any) -> float:
+    import torch
+
+    feed = _sample(build)[0]
+    started = time.thread_time()
+    with torch.no_grad():
+        module(*feed)
+    return max(time.thread_time() - started, 1e-6) / len(feed[0])
 
 
 def _sample(build: Build) -> list[Any]:
@@ -155,4 +180,5 @@ def _logits(build: Build) -> bool:
 
 
 def _fast_bf16(build: Build) -> bool:
-    return not build.hardware.gpu and build.hardware.computes_in("bf16")
+    """On the CPU, where cuts are made whatever the target."""
+    return replace(build.hardware, gpu=None).computes_in("bf16")

@@ -10,16 +10,26 @@ from torch.overrides import TorchFunctionMode
 from autotune.backends.base import Build
 from autotune.compress import layers, merging
 from autotune.runtime.manifest import TOKEN_AXIS
-from autotune.runtime.torch_engine import CODE_FOLDER, ENVIRONMENT_FILE, load_module, to_tensors
+from autotune.runtime.torch_engine import (
+    CODE_FOLDER,
+    DTYPES,
+    ENVIRONMENT_FILE,
+    load_module,
+    to_tensors,
+)
 from autotune.workload.eager import save_module
 
-__all__ = ["example", "export", "load_module", "require_traceable", "save_eager", "trace"]
+__all__ = ["cast", "example", "export", "load_module", "require_traceable", "save_eager", "trace"]
 
 _READS_VALUES = ("aten.item", "aten._local_scalar_dense", "aten.tolist")
 
 
 def example(build: Build, device: str = "cpu", precision: str = "fp32") -> tuple[torch.Tensor, ...]:
     return tuple(to_tensors(build.bundle.example_feed(), device, precision))
+
+
+def cast(module: torch.nn.Module, precision: str) -> torch.nn.Module:
+    return module.to(DTYPES[precision]) if precision in DTYPES else module
 
 
 def save_eager(module: torch.nn.Module, build: Build) -> None:
@@ -31,7 +41,9 @@ def save_eager(module: torch.nn.Module, build: Build) -> None:
         shutil.copytree(build.source / CODE_FOLDER, build.target / CODE_FOLDER)
 
 
-def export(build: Build, module: torch.nn.Module) -> Any:
+def export(
+    build: Build, module: torch.nn.Module, device: str = "cpu", precision: str = "fp32"
+) -> Any:
     """Raises where the graph would depend on the example's values, rows or length."""
     dynamic = torch.export.Dim.DYNAMIC
     shapes = tuple(
@@ -39,7 +51,8 @@ def export(build: Build, module: torch.nn.Module) -> Any:
         for tensor in build.bundle.interface.inputs
     )
     with torch.no_grad():
-        return torch.export.export(module, example(build), dynamic_shapes=(shapes,))
+        inputs = example(build, device, precision)
+        return torch.export.export(module, inputs, dynamic_shapes=(shapes,))
 
 
 def require_traceable(build: Build, module: torch.nn.Module) -> None:

@@ -18,7 +18,7 @@ class OnnxRuntime:
     name = "onnxruntime"
 
     def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
-        if hardware.gpu or recipe.precision != "fp32":
+        if hardware.gpu or recipe.precision != "fp32" or recipe.quantization == "fp8":
             return None
         if recipe.quantization in ("dynamic", "smoothed", "int4") and not facts.linear_share:
             return None
@@ -105,11 +105,13 @@ def quantize_weights(build: Build) -> None:
 def _read(build: Build, int8_tables: bool = True, smoothed: bool = False) -> Any:
     import onnx_ir
 
-    from autotune.backends import onnx_graph, onnx_smoothing
+    from autotune.backends import onnx_graph
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
     graph = onnx_ir.external_data.load_to_model(onnx_ir.load(build.source / MODEL_FILE))
     if smoothed:
+        from autotune.backends import onnx_smoothing  # which imports torch
+
         onnx_smoothing.smooth(graph, build.bundle.calibration_feeds(batch_size=8))
     if int8_tables:
         onnx_graph.quantize_tables(graph)

@@ -26,7 +26,7 @@ class OpenVino:
     def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
         if hardware.gpu or not hardware.computes_in(recipe.precision):
             return None
-        if recipe.quantization == "smoothed":
+        if recipe.quantization in ("smoothed", "fp8"):
             return None
         # Activations are quantized on the fly only in fp32, and only for matrix products.
         if recipe.quantization in ("dynamic", "int4") and (

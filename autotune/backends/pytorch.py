@@ -10,23 +10,25 @@ from autotune.host.hardware import Hardware
 from autotune.recipe import Recipe
 from autotune.workload.bundle import Facts
 
+MOST_GPU_STREAMS = 4  # enough to hide the copies behind the arithmetic
+
 
 class PyTorch:
     name = "torch"
 
     def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
-        if recipe.quantization in ("smoothed", "static", "int4") or (
-            hardware.gpu and not hardware.computes_in(recipe.precision)
-        ):
+        if hardware.gpu:
+            return on_gpu(recipe, hardware, facts) if recipe.quantization == "none" else None
+        if recipe.quantization not in ("none", "dynamic") or recipe.precision == "tf32":
             return None
         if recipe.quantization == "dynamic" and (
-            hardware.gpu or recipe.precision != "fp32" or not facts.linear_share
+            recipe.precision != "fp32" or not facts.linear_share
         ):
             return None
         return replace(recipe, streams=None)
 
     def steps(self, recipe: Recipe) -> list[Step]:
-        settings = (recipe.quantization, recipe.precision)
+        settings = (recipe.quantization, recipe.weight_precision)
         if recipe.fusion:
             return [Step(freeze, settings)]
         return [] if settings == ("none", "fp32") else [Step(narrow, settings)]
@@ -38,10 +40,20 @@ class PyTorch:
         )
 
 
+def on_gpu(recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
+    """What holds for every backend that PyTorch launches."""
+    if not hardware.computes_in(recipe.precision) or (recipe.streams or 1) > MOST_GPU_STREAMS:
+        return None
+    if recipe.launch == "autotuned" and facts.mostly_linear:
+        return None
+    return replace(recipe, streams=None) if recipe.launch == "plain" else recipe
+
+
 def narrow(build: Build, quantization: str, precision: str) -> None:
     from autotune.backends import modules
 
-    modules.save_eager(_narrowed(modules.load_module(build.source), quantization, precision), build)
+    module = _narrowed(build, modules.load_module(build.source), quantization, precision)
+    modules.save_eager(module.cpu(), build)
 
 
 def freeze(build: Build, quantization: str, precision: str) -> None:
@@ -54,18 +66,36 @@ def freeze(build: Build, quantization: str, precision: str) -> None:
     module = modules.load_module(build.source)
     modules.require_traceable(build, module)
     device = build.hardware.target
-    module = _narrowed(module, quantization, precision).to(device)
+    module = _narrowed(build, module, quantization, precision).to(device)
     traced = modules.trace(module, modules.example(build, device, precision))
     torch.jit.save(torch.jit.freeze(traced), build.target / SCRIPT_FILE)
 
 
-def _narrowed(module: Any, quantization: str, precision: str) -> Any:
+def _narrowed(build: Build, module: Any, quantization: str, precision: str) -> Any:
     import torch
     from torch.ao import quantization as ao
 
-    from autotune.runtime.torch_engine import DTYPES
+    from autotune.backends import modules
 
     if quantization == "dynamic":
         scheme = {torch.nn.Linear: ao.per_channel_dynamic_qconfig}
         return ao.quantize_dynamic(module, scheme, inplace=True)
-    return module if precision == "fp32" else module.to(DTYPES[precision])
+    module = modules.cast(module, precision)
+    if build.hardware.gpu and precision != "fp32":
+        _try_channels_last(module.cuda(), modules.example(build, "cuda", precision))
+    return module
+
+
+def _try_channels_last(module: Any, example: Any) -> None:
+    """Tensor cores want it, but code that calls `view` on a feature map does not."""
+    import torch
+
+    layers = [each for each in module.modules() if isinstance(each, torch.nn.Conv2d)]
+    for layer in layers:
+        layer.to(memory_format=torch.channels_last)
+    try:
+        with torch.no_grad():
+            module(*example)
+    except RuntimeError:
+        for layer in layers:
+            layer.to(memory_format=torch.contiguous_format)

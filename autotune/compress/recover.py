@@ -1,8 +1,7 @@
 """Recovery: a compressed model learns the original's hidden states and outputs again."""
 
-import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,9 +18,10 @@ from autotune.workload.adapters import flatten
 STEP_SIZE = 1.5e-3  # at its peak, as a share of each tensor's typical weight
 WARM_UP_SHARE = 0.05
 TEMPERATURE = 2.0
+HIDDEN_WEIGHT = 1.0  # of the hidden states' errors together, beside that of an output
 REPLAYED_SHARE = 0.3  # of the steps, which reuse a lesson and so need no teacher
 KEPT_LESSONS_BYTES = 500e6
-CHECKED_LESSONS = 4
+KEPT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)  # of what training changed
 CHECKPOINT_EVERY_S = 60
 
 
@@ -36,6 +36,7 @@ class Lesson:
 class Course:
     teacher: nn.Module
     feeds: Iterator[Feed]  # without end
+    checks: Sequence[Feed]  # of rows that it does not train on
     classes: bool  # the first output holds logits
     seconds: float
     device: str = "cpu"
@@ -55,21 +56,35 @@ def recover(student: nn.Module, course: Course) -> nn.Module:
                 layer.bfloat16()
     blocks = _blocks(teacher)
     run = partial(_run, blocks=blocks, course=course)
-    checks = [run(teacher, next(course.feeds)) for _ in range(CHECKED_LESSONS)]
+    checks = [run(teacher, feed) for feed in course.checks]
 
     def loss(lesson: Lesson) -> torch.Tensor:
         return _loss(run(student, lesson.feed), lesson, course)
 
-    @torch.no_grad()
     def checked_loss() -> float:
         return sum(float(loss(each)) for each in checks)
 
     with rounded(student, course.bits):
-        before = checked_loss(), copy.deepcopy(student.state_dict())
+        weights = list(student.parameters())
+        before = [each.detach().clone() for each in weights]
         _train(student, map(loss, _lessons(lambda: run(teacher, next(course.feeds)))), course)
-        if not checked_loss() < before[0]:
-            student.load_state_dict(before[1])
+        _keep_what_helps(weights, before, checked_loss)
     return student.cpu()
+
+
+@torch.no_grad()
+def _keep_what_helps(
+    weights: Sequence[torch.Tensor], before: Sequence[torch.Tensor], loss: Callable[[], float]
+) -> None:
+    """On few rows a model forgets as it learns, and does best part of the way (WiSE-FT)."""
+    after = [each.clone() for each in weights]
+
+    def loss_at(share: float) -> float:
+        for weight, start, end in zip(weights, before, after, strict=True):
+            weight.copy_(start.lerp(end, share) if share else start)
+        return loss()
+
+    loss_at(min(KEPT_SHARES, key=loss_at))  # a loss of NaN is never less than the first
 
 
 def _train(student: nn.Module, losses: Iterator[torch.Tensor], course: Course) -> None:
@@ -143,7 +158,7 @@ def _loss(found: Lesson, taught: Lesson, course: Course) -> torch.Tensor:
         for name, state in found.hidden.items()
         if (pair := _comparable(state, taught.hidden[name]))
     ]
-    losses += [each / len(hidden) for each in hidden]
+    losses += [HIDDEN_WEIGHT * each / len(hidden) for each in hidden]
     return torch.stack(losses).sum()
 
 

@@ -1,5 +1,6 @@
 """The hardware and library versions that a measurement belongs to."""
 
+import contextlib
 import math
 import os
 import platform
@@ -12,7 +13,7 @@ import psutil
 
 from autotune import __version__
 from autotune.errors import InputError
-from autotune.host.sandbox import Confines, Sandbox
+from autotune.host.sandbox import Confines, Sandbox, SandboxError
 from autotune.runtime.cpu import VNNI_FLAGS, cpu_info
 
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
@@ -21,6 +22,7 @@ _LIBRARIES = (
     "torch", "onnx", "onnxscript", "onnxruntime", "openvino", "nncf", "torch-pruning", "numpy",
     "transformers", "sentence-transformers", "tokenizers", "timm",
 )  # fmt: skip
+_LEAST_CAPABILITY = {"bf16": (8, 0), "tf32": (8, 0), "fp8": (8, 9)}
 BUSY_GPU_MEMORY_MB = 2000  # more than our own probe and a desktop use
 
 
@@ -28,7 +30,10 @@ BUSY_GPU_MEMORY_MB = 2000  # more than our own probe and a desktop use
 class Gpu:
     name: str
     uuid: str
-    bf16: bool
+    capability: tuple[int, int]
+
+    def computes_in(self, precision: str) -> bool:
+        return self.capability >= _LEAST_CAPABILITY.get(precision, (0, 0))
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Hardware:
     memory_mb: float
     gpu: Gpu | None = None
     gpu_memory_mb: float | None = None
+    trainer: Gpu | None = None  # for recovery, even where the CPU is the target
 
     @property
     def target(self) -> str:
@@ -51,9 +57,9 @@ class Hardware:
     def computes_in(self, precision: str) -> bool:
         """Whether the target has instructions for this precision."""
         if self.gpu:
-            return precision != "bf16" or self.gpu.bf16
-        needed = {"bf16": _BF16_FLAGS, "fp16": _FP16_FLAGS}.get(precision)
-        return needed is None or not needed.isdisjoint(self.flags)
+            return self.gpu.computes_in(precision)
+        needed = {"bf16": _BF16_FLAGS, "fp16": _FP16_FLAGS}.get(precision, set())
+        return precision == "fp32" or not needed.isdisjoint(self.flags)
 
     def describe(self) -> dict[str, str]:
         facts = {"cpu": self.cpu, "cpu_flags": " ".join(self.flags), "cores": str(len(self.cores))}
@@ -61,11 +67,14 @@ class Hardware:
 
 
 def detect_hardware(
-    target: str = "cpu", max_cores: int | None = None, gpu_memory_mb: float | None = None
+    target: str = "cpu",
+    max_cores: int | None = None,
+    gpu_memory_mb: float | None = None,
+    may_use_gpu: bool = True,
 ) -> Hardware:
     notable = VNNI_FLAGS | _BF16_FLAGS | _FP16_FLAGS | {"avx2", "avx512f"}
     allowed = min(_cpu_quota(), max_cores or math.inf, os.cpu_count() or 1)
-    gpu = _idle_gpu() if target != "cpu" else None
+    gpu = _idle_gpu() if may_use_gpu else None
     if target == "cuda" and gpu is None:
         raise InputError("`target: cuda` needs an idle GPU that PyTorch can use; none was found.")
     return Hardware(
@@ -73,8 +82,9 @@ def detect_hardware(
         flags=sorted(notable.intersection(cpu_info("flags", "Features").split())),
         cores=sorted(os.sched_getaffinity(0))[: max(1, int(allowed))],
         memory_mb=min(psutil.virtual_memory().available, _cgroup("memory.max")[0]) / 1e6,
-        gpu=gpu,
+        gpu=None if target == "cpu" else gpu,
         gpu_memory_mb=gpu_memory_mb,
+        trainer=gpu,
     )
 
 
@@ -100,8 +110,10 @@ def _idle_gpu() -> Gpu | None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(64))))
     if not visible or not shutil.which("nvidia-smi"):
         return None
-    with Sandbox(Confines(gpu=visible, timeout_s=60)) as sandbox:
+    # A broken driver must not stop a search that can do without the GPU.
+    with contextlib.suppress(SandboxError), Sandbox(Confines(gpu=visible, timeout_s=60)) as sandbox:
         return sandbox.call(_first_idle_gpu)
+    return None
 
 
 def _first_idle_gpu() -> Gpu | None:
@@ -110,6 +122,12 @@ def _first_idle_gpu() -> Gpu | None:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         free, total = torch.cuda.mem_get_info(index)
         if (total - free) / 1e6 < BUSY_GPU_MEMORY_MB:
-            device = torch.cuda.get_device_properties(index)
-            return Gpu(device.name, f"GPU-{device.uuid}", bf16=device.major >= 8)
+            return gpu_at(index)
     return None
+
+
+def gpu_at(index: int) -> Gpu:
+    import torch
+
+    device = torch.cuda.get_device_properties(index)
+    return Gpu(device.name, f"GPU-{device.uuid}", (device.major, device.minor))

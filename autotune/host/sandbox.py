@@ -89,10 +89,12 @@ class Sandbox:
         result: Result = self.wait()
         return result
 
-    def host(self, factory: Callable[..., Any], *arguments: Any) -> None:
+    def host(
+        self, factory: Callable[..., Any], *arguments: Any, timeout_s: float = math.inf
+    ) -> None:
         """Make an object that stays in the sandbox, for `ask`."""
         self._send("host", factory, arguments)
-        self.wait()
+        self.wait(timeout_s)
 
     def ask(
         self, method: Callable[..., Result], *arguments: Any, timeout_s: float = math.inf

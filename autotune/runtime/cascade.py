@@ -39,6 +39,19 @@ def margins(logits: np.ndarray, threshold: float | None) -> np.ndarray:
     )
 
 
+def rescaled(scores: np.ndarray, rule: Escalation) -> np.ndarray:
+    """At the original's confidence, in the form that they came in."""
+    if rule.form == "logits":  # about their mean, which is the original's and decides nothing
+        middle = scores.mean(axis=1, keepdims=True) if scores.shape[1] > 1 else 0
+        return np.asarray(middle + (scores - middle) * rule.scale)
+    logs = log_softmax(to_logits(scores, rule.form) * rule.scale)[:, -scores.shape[1] :]
+    return np.exp(logs) if rule.form == "probabilities" else logs
+
+
+def tempered(engine: Engine, rule: Escalation) -> Engine:
+    return lambda feed: [rescaled(engine(feed)[0].reshape(len(feed[0]), -1), rule)]
+
+
 class Cascade:
     def __init__(self, first: Engine, second: Engine, rule: Escalation) -> None:
         self._first, self._second, self._rule = first, second, rule
@@ -48,12 +61,7 @@ class Cascade:
         rule, rows = self._rule, len(feed[0])
         scores = self._first(feed)[0].reshape(rows, -1)
         logits = to_logits(scores, rule.form) * rule.scale
-        if rule.form == "logits":  # about their mean, which is the original's and decides nothing
-            middle = scores.mean(axis=1, keepdims=True) if scores.shape[1] > 1 else 0
-            scores = middle + (scores - middle) * rule.scale
-        else:
-            logs = log_softmax(logits)[:, -scores.shape[1] :]
-            scores = np.exp(logs) if rule.form == "probabilities" else logs
+        scores = rescaled(scores, rule)
         # Written so that NaN counts as unsure.
         unsure = np.flatnonzero(~(margins(logits, rule.threshold) >= rule.least_margin))
         if len(unsure):

@@ -55,6 +55,7 @@ class Settings:
     threads: int = 1
     streams: int = 1
     needs_vnni: bool = False
+    launch: str = "plain"
 
     def save(self, folder: Path) -> None:
         _write(folder / SETTINGS_FILE, self)
@@ -66,14 +67,14 @@ class Settings:
 
 @dataclass(frozen=True)
 class Escalation:
-    """A cascade's rule, and how its second stage differs from the first."""
+    """A cascade's rule, and how its second stage, if it has one, differs from the first."""
 
     form: str  # of the scores: logits, probabilities or log_probabilities
     scale: float  # brings the first stage's logits to the original's confidence
-    threshold: float | None
-    least_margin: float
-    precision: str
-    fusion: bool
+    threshold: float | None = None
+    least_margin: float = 0.0
+    precision: str = "fp32"
+    fusion: bool = False
 
     def save(self, folder: Path) -> None:
         _write(folder / ESCALATION_FILE, self)

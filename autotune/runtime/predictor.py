@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .cascade import Cascade, Engine
+from .cascade import Cascade, Engine, tempered
 from .cpu import int8_can_saturate, usable_cores
 from .feeds import Batch, feeder
 from .manifest import ESCALATION_FILE, FALLBACK_FOLDER, Escalation, Interface, Settings, Tensor
@@ -29,11 +29,13 @@ class Predictor:
         module = importlib.import_module(f".{settings.runtime}_engine", __package__)
         self._engine: Engine = module.Engine(folder, settings, self._interface)
         self.cascade = None
-        if (folder / ESCALATION_FILE).exists():
+        if (folder / FALLBACK_FOLDER).exists():
             rule = Escalation.load(folder)
             settings = replace(settings, precision=rule.precision, fusion=rule.fusion)
             second = module.Engine(folder / FALLBACK_FOLDER, settings, self._interface)
             self._engine = self.cascade = Cascade(self._engine, second, rule)
+        elif (folder / ESCALATION_FILE).exists():
+            self._engine = tempered(self._engine, Escalation.load(folder))
         self._streams = ThreadPoolExecutor(settings.streams) if settings.streams > 1 else None
 
     def predict(self, data: Any) -> np.ndarray | dict[str, np.ndarray]:

@@ -4,10 +4,12 @@ import json
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from .cuda import Launcher
 from .feeds import Feed
 from .manifest import Interface, Settings
 
@@ -15,7 +17,7 @@ MODULE_FILE = "module.pt"
 SCRIPT_FILE = "script.pt"
 CODE_FOLDER = "code"
 ENVIRONMENT_FILE = "environment.json"
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def python_version() -> str:
@@ -35,31 +37,49 @@ def load_module(folder: Path) -> torch.nn.Module:
 
 def to_tensors(feed: Feed, device: str = "cpu", precision: str = "fp32") -> list[torch.Tensor]:
     """Copies, since a model may change its inputs in place."""
-    cast = None if precision == "fp32" else DTYPES[precision]
-    return [
-        torch.from_numpy(array.copy()).to(device, cast if array.dtype.kind == "f" else None)
-        for array in feed
-    ]
+    return [_halved(torch.from_numpy(array.copy()).to(device), precision) for array in feed]
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    halved = tensor.dtype in (torch.bfloat16, torch.float16)
-    return (tensor.float() if halved else tensor).cpu().numpy()
+    return _widened(tensor).cpu().numpy()
+
+
+def _halved(tensor: torch.Tensor, precision: str) -> torch.Tensor:
+    halves = precision in DTYPES and tensor.is_floating_point()
+    return tensor.to(DTYPES[precision]) if halves else tensor
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in DTYPES.values() else tensor
 
 
 class Engine:
     def __init__(self, folder: Path, settings: Settings, interface: Interface) -> None:
+        on_gpu = settings.device == "cuda"
+        if on_gpu and not torch.cuda.is_available():
+            raise RuntimeError(
+                "This model was built for a CUDA GPU, and PyTorch finds none here. "
+                "For a CPU, run the search with `target: cpu`."
+            )
         torch.set_num_threads(settings.threads)
-        self._settings = settings
+        self._precision = settings.precision
         with warnings.catch_warnings(action="ignore"):  # TorchScript and int8 deprecations
-            if settings.fusion:
-                self._module = torch.jit.load(folder / SCRIPT_FILE, map_location=settings.device)
-                if settings.precision == "fp32":  # after loading: its result may not reload
-                    self._module = torch.jit.optimize_for_inference(self._module)
-            else:
-                self._module = load_module(folder).to(settings.device)
+            self._module = self.load(folder, settings)
+        self._launcher = Launcher(self._forward, folder, settings, interface) if on_gpu else None
+
+    def load(self, folder: Path, settings: Settings) -> Any:
+        if not settings.fusion:
+            return load_module(folder).to(settings.device)
+        module = torch.jit.load(folder / SCRIPT_FILE, map_location=settings.device)
+        # After loading, since its result may not reload.
+        return module if settings.precision in DTYPES else torch.jit.optimize_for_inference(module)
 
     def __call__(self, feed: Feed) -> list[np.ndarray]:
         with torch.inference_mode():
-            tensors = to_tensors(feed, self._settings.device, self._settings.precision)
-            return [to_array(output) for output in self._module(*tensors)]
+            if self._launcher:
+                return self._launcher(feed)
+            return list(map(to_array, self._forward(to_tensors(feed))))
+
+    def _forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        outputs = self._module(*(_halved(each, self._precision) for each in inputs))
+        return list(map(_widened, outputs))

@@ -14,6 +14,7 @@ Point = TypeVar("Point")
 WORTHWHILE_GAIN = 1.03  # over the next safer finalist; less is not worth a step of the walk
 MAX_FINALISTS = 8
 DRIFT_WEIGHT = 0.005  # orders the variants whose decisions all agree with the original's
+SHIFT_WEIGHT = 0.03  # of a change in confidence, which the gate refuses if it is large
 SURPRISE = 0.15  # the chance that a finalist fails for what the search rows did not show
 NEAR_TIE = 1.5  # what noise can do to one short timing
 
@@ -45,7 +46,8 @@ def study_front(results: Sequence[Scored], goal: Goal) -> list[Scored]:
 def risk(result: Scored) -> float:
     quality = result.quality
     drift = quality.drift / (1 + quality.drift)
-    return 0.0 if quality.exact else quality.regret() + DRIFT_WEIGHT * drift
+    shift = SHIFT_WEIGHT * abs(quality.confidence_shift)
+    return 0.0 if quality.exact else quality.regret() + DRIFT_WEIGHT * drift + shift
 
 
 def finalists(

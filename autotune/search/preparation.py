@@ -63,8 +63,9 @@ def begin(config: Config, budget: Budget, state: State) -> Iterator[Preparation]
     resources = config.resources
     if resources.gpus == 0 and config.target == "cuda":
         raise InputError("`target: cuda` needs a GPU, but `resources.gpus` is 0.")
-    target = "cpu" if resources.gpus == 0 else config.target
-    hardware = detect_hardware(target, resources.cores, resources.gpu_memory_mb)
+    hardware = detect_hardware(
+        config.target, resources.cores, resources.gpu_memory_mb, may_use_gpu=resources.gpus != 0
+    )
     confines = Confines(
         cores=hardware.cores,
         gpu=hardware.gpu.uuid if hardware.gpu else None,

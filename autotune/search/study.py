@@ -24,7 +24,8 @@ OBJECTIVES = {
     "accuracy_kept": StudyDirection.MAXIMIZE,
 }
 _SAMPLED = (
-    "runtime", "quantization", "pruning", "precision", "fusion", "batch_size", "threads", "streams"
+    "runtime", "quantization", "pruning", "precision", "fusion", "batch_size", "threads", "streams",
+    "launch",
 )  # fmt: skip
 _PLANNED = {"downsampling": 1, "escalation": 1, "recovery_s": MAX_SECONDS}
 _WORST = [1e9, 1e9, 0.0]

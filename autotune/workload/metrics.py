@@ -146,6 +146,11 @@ def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (products + TINY) / (norms(first) * norms(second) + TINY)
 
 
+def confidence_changes(probabilities: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """Of each row, in the probability of the class that the original chose."""
+    return np.asarray((probabilities - original)[np.arange(len(original)), original.argmax(axis=1)])
+
+
 def spread(reference: np.ndarray) -> float:
     """How far the original's rows lie from their mean: the scale of any error."""
     rows = as_rows(reference)

@@ -83,7 +83,7 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
         with as_input_error("The model does not load again from its pickle"):
             original = Predictor(bundle.original, settings)
         bundle.calibration.save_inputs(corpus.take(split.calibration[:CALIBRATION_ROWS]))
-        row_s = _seconds_a_row(original, bundle.calibration)
+        row_s = _seconds_a_row(original, bundle.calibration, device)
         affordable = budget_s / row_s
         if affordable * HOLDOUT_SHARE < min(HOLDOUT_ROWS.start, len(split.holdout)):
             raise InputError(
@@ -168,14 +168,15 @@ def _still_fits(facts: Facts, budget_s: float) -> bool:
     return budget_s == facts.budget_s or (budget_s > facts.budget_s and complete)
 
 
-def _seconds_a_row(original: Predictor, part: Part) -> float:
+def _seconds_a_row(original: Predictor, part: Part, device: str) -> float:
     """In CPU time, which neither a pause nor a busy neighbour inflates."""
+    threads = torch.get_num_threads() if device == "cpu" else 1  # one spins while a GPU works
     with as_input_error("The model fails on its data"):
-        original.predict(part.inputs(range(1)))
+        original.predict(part.inputs(range(1 if device == "cpu" else 64)))  # loads its kernels
         for rows in (8, 64):  # a few texts are mostly padding and first-call costs
             started = time.process_time()
             original.predict(part.inputs(range(rows)))
-            seconds = max(time.process_time() - started, 1e-6) / torch.get_num_threads()
+            seconds = max(time.process_time() - started, 1e-6) / threads
             if seconds > LONG_SAMPLE_S:
                 break
     return seconds / rows

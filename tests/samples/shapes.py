@@ -52,6 +52,11 @@ def retrained():
     return _trained(Net(), steps=70)
 
 
+def convolutional():
+    features = Net().features[:-1]
+    return _trained(nn.Sequential(features, nn.Conv2d(32, 3, 4), nn.Flatten()))
+
+
 class Treacherous(Net):
     """Runs in fp32, and fails in another way under each other technique."""
 

@@ -11,6 +11,7 @@ from autotune.workload.metrics import (
     Scoring,
     Truth,
     as_rows,
+    confidence_changes,
     cosines,
     norms,
     row_errors,
@@ -82,8 +83,7 @@ def _lost_recall(decided: np.ndarray, original: np.ndarray, labels: np.ndarray) 
 
 def _shift(probabilities: np.ndarray, original: np.ndarray, allowed: float) -> Iterator[str]:
     change = probabilities - original
-    top = original.argmax(axis=1)
-    confidence = change[np.arange(len(top)), top]
+    confidence = confidence_changes(probabilities, original)
     if _clearly_beyond(confidence, PROBABILITY_SHIFT * allowed):
         yield f"its confidence shifts by {confidence.mean():+.3f} on average"
     for label in np.flatnonzero(original.sum(axis=0) >= CLASS_ROWS):

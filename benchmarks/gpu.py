@@ -1,0 +1,145 @@
+"""Races the GPU recipes against torch.compile, through trial.py: no Ray, Optuna or MLflow."""
+
+import argparse
+import contextlib
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from autotune.backends import BACKENDS
+from autotune.backends.builder import Builder
+from autotune.config import Config, load_config
+from autotune.host.hardware import Hardware, detect_hardware
+from autotune.host.sandbox import Confines, Sandbox, SandboxError
+from autotune.measure.server import Server
+from autotune.measure.timing import Stint
+from autotune.measure.turns import take_turns
+from autotune.recipe import Recipe
+from autotune.runtime.feeds import feeder
+from autotune.trial import Bench
+from autotune.workload.bundle import Bundle
+from autotune.workload.metrics import drift
+
+PREPARED_FOR_S = 300
+RECIPES = [
+    Recipe(),
+    Recipe(precision="fp16"),
+    Recipe(precision="fp16", launch="pinned"),
+    Recipe(launch="graphs"),
+    Recipe(precision="tf32", launch="graphs"),
+    Recipe(precision="fp16", launch="graphs"),
+    Recipe(precision="fp16", launch="autotuned"),
+    Recipe("inductor", precision="fp16", launch="graphs"),
+    Recipe("inductor", precision="fp16", launch="autotuned"),
+    Recipe("inductor", "fp8", precision="bf16", launch="graphs"),
+]
+PEER = "torch.compile, fp16, reduce-overhead"
+
+
+class Peer:
+    """What a user writes by hand, on the same batches."""
+
+    def __init__(self, bundle: Bundle, batch_size: int) -> None:
+        import torch
+
+        from autotune.runtime.torch_engine import load_module
+
+        module = load_module(bundle.original).half().to("cuda", memory_format=torch.channels_last)
+        self._compiled = torch.compile(module, mode="reduce-overhead")
+        self._feeder, self._batch_size = feeder(bundle.interface, bundle.original), batch_size
+
+    def predict(self, rows: Any) -> Any:
+        import numpy as np
+        import torch
+
+        batches, pieces = self._feeder.batches(rows, self._batch_size), []
+        with torch.inference_mode():
+            for _, feed in batches:
+                inputs = [torch.from_numpy(array).cuda() for array in feed]
+                inputs = [each.half() if each.is_floating_point() else each for each in inputs]
+                pieces.append(self._compiled(*inputs)[0].float().cpu().numpy())
+        outputs = np.concatenate(pieces)
+        if isinstance(rows, list):  # texts were sorted by length
+            outputs = outputs[np.argsort(np.concatenate([place for place, _ in batches]))]
+        return outputs
+
+
+def prepare(config: Config, cache: Path) -> Path:
+    from autotune.workload.prepare import prepare
+
+    return prepare(config, cache, PREPARED_FOR_S, "cuda")
+
+
+def race(config: Config, hardware: Hardware, work: Path, arguments: argparse.Namespace) -> None:
+    assert hardware.gpu is not None
+    confines = Confines(hardware.cores, gpu=hardware.gpu.uuid, log=arguments.log)
+    with Sandbox(confines) as sandbox:
+        bundle = Bundle(sandbox.call(prepare, config, work / "cache"))
+    for rows in arguments.rows:
+        bench = Bench(Builder(bundle, hardware), confines, rows, tuned_batches=True)
+        size = min(rows, arguments.batch_size)
+        streams = min(-(-rows // size), 4)
+        sized = partial(replace, batch_size=size, threads=len(hardware.cores), streams=streams)
+        recipes = [BACKENDS[e.runtime].adapt(sized(e), hardware, bundle.facts) for e in RECIPES]
+        entrants: dict[str, Any] = {_name(each): (each, None) for each in recipes if each}
+        entrants[PEER] = (recipes[0], partial(Peer, bundle, size))
+        print(f"\n## {config.name}: {rows} rows a call, in batches of {size}\n", flush=True)
+        _report(bench, entrants, arguments.seconds)
+
+
+def _report(bench: Bench, entrants: dict[str, Any], seconds: float) -> None:
+    rows = bench.builder.bundle.search
+    with contextlib.ExitStack() as stack:
+
+        def start(name: str) -> tuple[Sandbox, float] | None:
+            try:
+                recipe, load = entrants[name]
+                bench.build(recipe)
+                server = stack.enter_context(Sandbox(bench.confines))
+                load = load or bench.loader(recipe)
+                server.host(Server, load, rows, bench.rows_per_call(recipe))
+                for _ in range(3):  # until torch.compile has recorded a graph for every shape
+                    outputs = server.ask(Server.outputs, rows)
+                [(first, reference), *_] = rows.truth().reference.items()
+                found = outputs.get(first, next(iter(outputs.values())))
+                return server, drift({first: found}, {first: reference})
+            except SandboxError as error:
+                print(f"{name} failed: {error}\n", flush=True)
+                return None
+
+        with ThreadPoolExecutor(len(entrants)) as threads:
+            started = dict(zip(entrants, threads.map(start, entrants), strict=True))
+        ready = {name: each for name, each in started.items() if each}
+        turns = take_turns([server for server, _ in ready.values()], Stint(seconds))
+    print("| Model | ms a row | Drift | GPU MB |\n|---|---|---|---|")
+    for (name, (_, error)), each in zip(ready.items(), turns, strict=True):
+        ms, gpu_mb = each.measurement.timing.ms_per_row, each.measurement.gpu_memory_mb
+        print(f"| {name} | {ms:.4g} | {error:.4f} | {gpu_mb:.0f} |", flush=True)
+
+
+def _name(recipe: Recipe) -> str:
+    return f"{recipe.runtime} {recipe.arithmetic} {recipe.launch}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", nargs="+", type=Path, help="autotune.yaml files")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 256], help="of a timed call")
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--seconds", type=float, default=1, help="for which each model is timed")
+    parser.add_argument("--log", type=Path, default=Confines().log)
+    arguments = parser.parse_args()
+    hardware = detect_hardware("cuda")
+    print(hardware.describe())
+    for file in arguments.configs:
+        with tempfile.TemporaryDirectory() as scratch:
+            race(load_config(file, {}), hardware, Path(scratch), arguments)
+
+
+if __name__ == "__main__":
+    from benchmarks import gpu  # sandboxes find functions by their module's name
+
+    gpu.main()
