@@ -13,6 +13,7 @@ test: install
 	$(BIN)/pytest
 
 test-gpu: install
+	$(INSTALL) ".[gpu]"
 	$(BIN)/pytest -m gpu
 
 lint: install

@@ -59,7 +59,7 @@ def test_every_launch_serves_the_originals_outputs(request, workload, asked, dri
     launches = (replace(asked, batch_size=12, threads=2, streams=2, launch=e) for e in LAUNCHES)
     recipes = [BACKENDS[asked.runtime].adapt(each, hardware, facts) for each in launches]
     if not any(recipes):
-        pytest.skip("this GPU lacks the number format")
+        pytest.skip("needs a newer GPU, or the gpu extra")
     for recipe in filter(None, recipes):
         contract.check_outputs(bench, recipe, *drifts)
         if workload == "arrays":

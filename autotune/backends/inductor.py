@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ class Inductor:
     def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
         if not hardware.gpu or recipe.quantization in ("smoothed", "static"):
             return None
-        if recipe.quantization != "none" and (recipe.precision != "bf16" or not facts.linear_share):
+        if recipe.quantization != "none" and not (
+            recipe.precision == "bf16" and facts.linear_share and find_spec("torchao")
+        ):
             return None
         if recipe.quantization == "fp8" and not hardware.computes_in("fp8"):
             return None

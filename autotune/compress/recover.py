@@ -18,7 +18,6 @@ from autotune.workload.adapters import flatten
 STEP_SIZE = 1.5e-3  # at its peak, as a share of each tensor's typical weight
 WARM_UP_SHARE = 0.05
 TEMPERATURE = 2.0
-HIDDEN_WEIGHT = 1.0  # of the hidden states' errors together, beside that of an output
 REPLAYED_SHARE = 0.3  # of the steps, which reuse a lesson and so need no teacher
 KEPT_LESSONS_BYTES = 500e6
 KEPT_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)  # of what training changed
@@ -158,7 +157,7 @@ def _loss(found: Lesson, taught: Lesson, course: Course) -> torch.Tensor:
         for name, state in found.hidden.items()
         if (pair := _comparable(state, taught.hidden[name]))
     ]
-    losses += [HIDDEN_WEIGHT * each / len(hidden) for each in hidden]
+    losses += [each / len(hidden) for each in hidden]
     return torch.stack(losses).sum()
 
 
