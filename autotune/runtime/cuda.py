@@ -75,11 +75,11 @@ class Launcher:
         graph.fill(feed)
         graph.replay()
         lane.stream.synchronize()
+        # Only spare rows are sliced off, since a model may squeeze its only row away.
+        results = [array[:rows] for array in graph.results] if rows < shape[0] else graph.results
         return [
-            (array[:rows, :length] if tensor.per_token else np.atleast_1d(array)[:rows]).copy()
-            if shape[0] > 1 or tensor.per_token
-            else array.copy()  # a model may squeeze its only row away
-            for array, tensor in zip(graph.results, self._outputs, strict=True)
+            (array[:, :length] if tensor.per_token else array).copy()
+            for array, tensor in zip(results, self._outputs, strict=True)
         ]
 
 
@@ -133,7 +133,9 @@ class _Graph:
 
         for _ in range(WARM_UP_CALLS):
             outputs = [torch.empty(e.shape, dtype=e.dtype, pin_memory=True) for e in run()]
-        with torch.cuda.graph(self._graph, lane.memory, lane.stream, "thread_local"):
+        with torch.cuda.graph(
+            self._graph, pool=lane.memory, stream=lane.stream, capture_error_mode="thread_local"
+        ):
             for pinned, output in zip(outputs, run(), strict=True):
                 pinned.copy_(output, non_blocking=True)
         self.results = [each.numpy() for each in outputs]
