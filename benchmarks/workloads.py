@@ -33,6 +33,7 @@ WORKLOADS = {
     ),
     "vit": Workload("hf:google/vit-base-patch16-224", "photos", "vision"),
     "distilbert-memory": Workload(DISTILBERT, "sentiment", "classifier", "memory"),
+    "e5": Workload("hf:intfloat/e5-small-v2", "sentences", "embedder", "throughput", 256),
     "resnet18": Workload("timm:resnet18.a1_in1k", "photos", "vision"),
 }
 

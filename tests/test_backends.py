@@ -1,6 +1,7 @@
 """The contract that every backend keeps."""
 
 import ast
+import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -97,6 +98,21 @@ def test_pruning_and_int8_shrink_the_artifact(arrays, name):
 @pytest.mark.parametrize("name", ON_CPU)
 def test_the_callers_arrays_are_left_alone_and_results_are_its_own(arrays, name):
     contract.check_arrays_are_not_shared(arrays, Recipe(name))
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "openvino"])
+def test_threads_that_make_the_first_call_together_do_not_deadlock(text, name):
+    text.builder.build(recipe := Recipe(name, threads=2, streams=2))
+    code = """import pickle, sys
+model = pickle.load(sys.stdin.buffer)()
+sys.setswitchinterval(1e-6)
+print(len(model.predict(["a film"] * 8)))"""
+    loader = pickle.dumps(replace(text, tuned_batches=True).loader(recipe))
+    for _ in range(3):
+        assert (
+            subprocess.check_output([sys.executable, "-c", code], input=loader, timeout=30)
+            == b"8\n"
+        )
 
 
 @pytest.mark.parametrize("name", ON_CPU)

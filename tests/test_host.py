@@ -81,6 +81,13 @@ def count_slowly():
     return time.monotonic()
 
 
+def test_a_hang_leaves_its_place_in_the_log(tmp_path):
+    with Sandbox(Confines(log=tmp_path / "log")) as sandbox, pytest.raises(SandboxError):
+        sandbox.call(int)
+        sandbox.host(time.sleep, 60, timeout_s=0.2)
+    assert "in serve" in (tmp_path / "log").read_text()
+
+
 def test_work_waits_for_another_process_that_is_timing():
     code = "with lock.exclusive(1e99):\n print(); time.sleep(3); print(time.monotonic())"
     with Sandbox(Confines(timeout_s=2.5)) as sandbox:

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+import signal
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -12,6 +13,7 @@ from autotune.errors import InputError, summarise
 
 def serve(descriptor: int, cores: list[int]) -> None:
     faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     os.sched_setaffinity(0, cores)
     os.set_inheritable(descriptor, False)
     with contextlib.suppress(OSError):  # when memory runs out, the kernel should end this first

@@ -158,6 +158,8 @@ class Sandbox:
         if time.monotonic() > self.confines.deadline:
             raise lock.OutOfTime
         if worked_s > timeout_s:
+            self._process.send_signal(signal.SIGUSR1)  # it logs where each thread stands
+            time.sleep(POLL_S)
             raise SandboxError("timeout", f"no answer within {timeout_s:.0f} s")
         if psutil.Process(self._process.pid).memory_info().rss / 1e6 > self.confines.memory_mb:
             raise SandboxError("memory", f"out of memory: over {self.confines.memory_mb:.0f} MB")

@@ -1,6 +1,7 @@
 """The served model: any number of rows in, the original's outputs out."""
 
 import importlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,11 @@ import numpy as np
 
 from .cascade import Cascade, Engine, tempered
 from .cpu import int8_can_saturate, usable_cores
-from .feeds import Batch, feeder
+from .feeds import Batch, Feed, feeder
 from .manifest import ESCALATION_FILE, FALLBACK_FOLDER, Escalation, Interface, Settings, Tensor
+
+# OpenVINO's bindings deadlock if two threads are the first to hand them an array.
+_first_call = threading.Lock()
 
 
 class Predictor:
@@ -37,16 +41,25 @@ class Predictor:
         elif (folder / ESCALATION_FILE).exists():
             self._engine = tempered(self._engine, Escalation.load(folder))
         self._streams = ThreadPoolExecutor(settings.streams) if settings.streams > 1 else None
+        self._has_run = False
 
     def predict(self, data: Any) -> np.ndarray | dict[str, np.ndarray]:
         batches = self._feeder.batches(data, self._max_batch_size)
         spread = self._streams.map if self._streams and len(batches) > 1 else map
-        results = list(spread(self._engine, [feed for _, feed in batches]))
+        results = list(spread(self._run, [feed for _, feed in batches]))
         outputs = {
             tensor.name: _assemble(tensor, batches, [result[index] for result in results])
             for index, tensor in enumerate(self._interface.outputs)
         }
         return outputs if self._interface.named_outputs else next(iter(outputs.values()))
+
+    def _run(self, feed: Feed) -> list[np.ndarray]:
+        if self._has_run:
+            return self._engine(feed)
+        with _first_call:
+            outputs = self._engine(feed)
+        self._has_run = True
+        return outputs
 
 
 def _assemble(tensor: Tensor, batches: list[Batch], pieces: list[np.ndarray]) -> np.ndarray:
