@@ -8,7 +8,7 @@ escalation: [0, 0.02, 0.05, 0.08, 0.11, 0.15, 0.2, 0.25, 0.3, 0.4]
 recovery: true
 precision: [fp32, bf16, fp16, tf32]
 fusion: [true, false]
-launch: [plain, pinned, graphs, autotuned]
+launch: [plain, pinned, graphs]
 batch_size: [1, 8, 16, 32, 64, 256]
 threads: auto
 streams: auto
