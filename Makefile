@@ -10,10 +10,10 @@ demo: .venv/base
 	$(BIN)/autotune search examples/digits/autotune.yaml --budget 70s
 
 test: install
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m "not alone and not gpu" -n 2 --dist worksteal
+	$(BIN)/pytest -m "alone or gpu"
 
 test-gpu: install
-	$(INSTALL) ".[gpu]"
 	$(BIN)/pytest -m gpu
 
 lint: install
@@ -37,5 +37,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/all-extras: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) ".[hf,timm,dev]"
+	$(INSTALL) ".[hf,timm,torchao,llm,mcp,dev]"
 	@touch $@ .venv/base

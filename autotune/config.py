@@ -3,7 +3,7 @@
 import difflib
 import re
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import yaml
 from pydantic import (
@@ -21,7 +21,14 @@ from autotune.errors import InputError, as_input_error
 
 DEFAULT_FILE = Path("autotune.yaml")
 MAX_YAML_BYTES = 100_000
+MLFLOW_SCHEMES = ("models:/", "runs:/")
 Objective = Literal["latency", "throughput", "memory"]
+_FORMS = {
+    "preprocess": "file.py:function",
+    "postprocess": "file.py:function",
+    "agent.model": "PROVIDER:NAME",
+    "agent.url": "an http(s) URL with no password or query; put a key in AUTOTUNE_LLM_API_KEY",
+}
 Section = TypeVar("Section", bound="Strict")
 
 
@@ -43,16 +50,26 @@ class Resources(Strict):
     gpu_memory_mb: PositiveFloat | None = None
 
 
+class Llm(Strict):
+    model: str = Field(pattern=r"^[\w/-]+:\S+$")
+    url: str | None = Field(default=None, pattern=r"^https?://[^\s@?]+$")  # it is logged
+    max_calls: PositiveInt = 10
+    max_tokens: PositiveInt = 100_000  # of all calls, both ways
+
+
 class Config(Strict):
     model: str
     data: str
     name: str = Field(pattern=r"^\w[\w.-]*$", max_length=200)
     unlabelled: str | None = None
     holdout: str | None = None
-    label: str | None = None  # None: the column `label` if there is one
+    label: str | list[str] | None = None  # None: the column `label` if there is one
     inputs: list[str] | None = None
     group: str | None = None
+    preprocess: str | None = Field(default=None, pattern=r"\.py:\w+$")
+    postprocess: str | None = Field(default=None, pattern=r"\.py:\w+$")
     metric: str = "auto"
+    direction: Literal["higher", "lower"] = "higher"  # in which the user's own metric is better
     threshold: float | None = Field(None, gt=0, lt=1)
     objective: Objective = "latency"
     accuracy_floor: float = Field(0.99, gt=0.5, le=1)
@@ -61,6 +78,7 @@ class Config(Strict):
     target: Literal["auto", "cpu", "cuda"] = "auto"
     resources: Resources = Resources()
     promote: Literal["champion", "candidate"] = "champion"
+    agent: Llm | None = None
 
     @field_validator("inputs", mode="before")
     @classmethod
@@ -68,8 +86,9 @@ class Config(Strict):
         return [value] if isinstance(value, str) else value
 
 
-def load_config(path: Path | None, overrides: dict[str, str]) -> Config:
+def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
     """The file's settings under the command line's. With a model and data, no file is needed."""
+    overrides = {key: value for key, value in overrides.items() if value is not None}
     if path is None and not {"model", "data"} <= overrides.keys():
         if not DEFAULT_FILE.exists():
             raise InputError(
@@ -106,6 +125,8 @@ def _explain(section: type[Strict], problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
         return f"`{key}` is required"
+    if problem["type"] == "string_pattern_mismatch" and key in _FORMS:
+        return f"`{key}` must be {_FORMS[key]}"
     if problem["type"] != "extra_forbidden":
         return f"`{key}`: {problem['msg']}"
     known = [
@@ -113,7 +134,8 @@ def _explain(section: type[Strict], problem: Any) -> str:
         *(
             f"{name}.{inner}"
             for name, field in section.model_fields.items()
-            for inner in getattr(field.annotation, "model_fields", ())
+            for kind in (field.annotation, *get_args(field.annotation))
+            for inner in getattr(kind, "model_fields", ())
         ),
     ]
     close = difflib.get_close_matches(key.lower(), known, n=1)
@@ -135,13 +157,24 @@ def _anchor(values: dict[str, Any], base: Path) -> dict[str, Any]:
                 anchored[key] = f"hf:{absolute(value[3:])}"
         elif (
             key in ("data", "unlabelled", "holdout")
-            or (key in ("model", "metric") and ".py:" in value)
+            or (key in ("model", "metric", "preprocess", "postprocess") and ".py:" in value)
+            or (key == "model" and is_model_file(value))
             or (key == "space" and value.endswith((".yaml", ".yml")))
         ):
             anchored[key] = absolute(value)
     return anchored
 
 
+def is_model_file(reference: str) -> bool:
+    return reference.lower().endswith((".pt2", ".onnx")) and not reference.startswith(
+        ("hf:", "timm:", *MLFLOW_SCHEMES)
+    )
+
+
 def _default_name(model: str) -> str:
     source = Path(model.partition(".py:")[0].removeprefix("hf:").removeprefix("timm:")).name
+    if model.startswith("models:/"):
+        source = re.split("[/@]", model.removeprefix("models:/"))[0]
+    elif is_model_file(model):
+        source = Path(model).stem
     return (re.sub(r"[^\w.-]+", "-", source).strip(".-") or "model") + "-optimized"

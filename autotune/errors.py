@@ -28,10 +28,10 @@ def as_input_error(context: str) -> Iterator[None]:
         raise InputError(f"{context}: {summarise(error)}") from error
 
 
-def require_extra(extra: str, *modules: str) -> None:
+def require_extra(extra: str, *modules: str, needer: str = "This model") -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise InputError(
-                f"This model needs {module}, from the '{extra}' extra. "
+                f"{needer} needs {module}, from the '{extra}' extra. "
                 f'In your autotune checkout, run: pip install ".[{extra}]"'
             )

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from autotune.config import Limits, Objective
+from autotune.config import Config, Limits, Objective
+from autotune.measure.quality import Quality
 from autotune.measure.server import Measurement
 from autotune.recipe import Recipe
-from autotune.trial import Quality, Scored
+from autotune.trial import Scored
 from autotune.workload.bundle import Facts
 
 # Agreement counts every changed answer as a loss, though labels show many to be harmless.
@@ -45,6 +46,11 @@ class Goal:
     def has_hope(self, result: Scored) -> bool:
         excesses = self.excesses(result.measurement).values()
         return max([self.shortfall(result.recipe, result.quality), *excesses]) <= 0
+
+
+def goal_for(config: Config, facts: Facts) -> Goal:
+    floor = config.accuracy_floor
+    return Goal(config.objective, floor, config.limits, search_floor(floor, facts))
 
 
 def search_floor(floor: float, facts: Facts) -> float:

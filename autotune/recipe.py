@@ -6,9 +6,14 @@ from typing import Any, Literal, NamedTuple
 Quantization = Literal["none", "dynamic", "smoothed", "static", "int4", "fp8"]
 Precision = Literal["fp32", "bf16", "fp16", "tf32"]
 Launch = Literal["plain", "pinned", "graphs", "autotuned"]
+Option = Literal[
+    "autocast", "channels-last", "folded", "compiled", "two-of-four",
+    "unoptimised", "extended", "transformer", "per-tensor", "entropy", "percentile", "tensorrt",
+    "parts",
+]  # fmt: skip
 INT4_BLOCK = 32  # weights that share a scale
 # A recipe's repr names stored studies and builds, so it holds these only when they are set.
-_OPTIONAL = {"launch": "plain", "tempered": False}
+_OPTIONAL = {"launch": "plain", "tempered": False, "options": (), "spared": 0.0, "sparsity": 0.0}
 
 
 class Round(NamedTuple):
@@ -37,13 +42,16 @@ class Recipe:
     fallback: "Recipe | None" = None  # to which it passes them; of the same runtime
     launch: Launch = "plain"  # on a GPU
     tempered: bool = False  # its scores are scaled to the original's confidence
+    options: tuple[Option, ...] = ()  # a runtime's own switches, sorted
+    spared: float = 0.0  # the share of the layers, most sensitive first, that stay in fp32
+    sparsity: float = 0.0  # the share of the weights, smallest first, that are zeroed
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Recipe":
         recipe = cls(**fields)
         fallback = cls.from_json(fields["fallback"]) if recipe.fallback else None
         rounds = tuple(Round(*each) for each in recipe.recovery)
-        return replace(recipe, recovery=rounds, fallback=fallback)
+        return replace(recipe, recovery=rounds, fallback=fallback, options=tuple(recipe.options))
 
     def settings(self) -> dict[str, Any]:
         found = self._fields() | {
@@ -89,6 +97,12 @@ class Recipe:
         cuts = {name: getattr(other, name) for name in ("pruning", "downsampling", "recovery")}
         return replace(self, **cuts)
 
+    def with_option(self, option: Option) -> "Recipe":
+        return replace(self, options=tuple(sorted({*self.options, option})))
+
+    def with_refinements_of(self, other: "Recipe") -> "Recipe":
+        return replace(self, options=other.options, spared=other.spared)
+
     def with_rule_of(self, other: "Recipe") -> "Recipe":
         rule = {name: getattr(other, name) for name in ("escalation", "fallback", "tempered")}
         return replace(self, **rule)
@@ -99,7 +113,9 @@ class Recipe:
         words = named.get(self.quantization, [f"int8-{self.quantization}"])
         if self.quantization == "none" or self.precision != "fp32":
             words.append(self.precision)
-        return " ".join([*words, *(["fused"] if self.fusion else [])])
+        if self.spared:
+            words.append(f"spared-{self.spared:.0%}")
+        return " ".join([*words, *(["fused"] if self.fusion else []), *self.options])
 
     def __repr__(self) -> str:
         return f"Recipe({', '.join(f'{k}={v!r}' for k, v in self._fields().items())})"
@@ -110,6 +126,8 @@ class Recipe:
             words.append(f"downsampled-{self.downsampling:.0%}")
         if self.pruning:
             words.append(f"pruned-{self.pruning:.0%}")
+        if self.sparsity:
+            words.append(f"sparse-{self.sparsity:.0%}")
         if self.recovery:
             aware = "-qat" if self.recovery[-1].bits else ""
             words.append(f"recovered-{self.recovery_s}s{aware}")

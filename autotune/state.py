@@ -35,6 +35,13 @@ class State:
     def log(self) -> Path:
         return self.logs / "search.log"
 
+    def log_of(self, trial: object) -> Path:
+        return self.logs / f"{str(trial).replace(' ', '_')}.log"
+
+    @property
+    def searches(self) -> Path:
+        return self.folder / "searches"
+
     @property
     def verdicts(self) -> Path:
         return self.folder / "verdicts"

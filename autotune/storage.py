@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,6 +60,11 @@ def folder_digest(folder: Path) -> str:
 
 def folder_mb(folder: Path) -> float:
     return sum(file.stat().st_size for file in _files(folder)) / 1e6
+
+
+def compressed_mb(folder: Path) -> float:
+    """As gzip would send it."""
+    return sum(len(zlib.compress(file.read_bytes(), level=1)) for file in _files(folder)) / 1e6
 
 
 def _files(folder: Path) -> list[Path]:

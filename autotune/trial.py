@@ -1,30 +1,28 @@
 """Build, time and score one recipe. Needs no Ray, Optuna or MLflow."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from autotune.backends.builder import Builder
+import numpy as np
+
+from autotune.backends.builder import Builder, cpu_seconds
 from autotune.host import lock
 from autotune.host.sandbox import Confines, FailureKind, Sandbox, SandboxError
+from autotune.measure.quality import Quality, assess, most_kept
 from autotune.measure.server import ATTEMPTS, Measurement, Server
 from autotune.measure.timing import CALLS_FOR_P95, CALLS_FOR_P99, Stint
 from autotune.recipe import Recipe
 from autotune.runtime.manifest import Settings
 from autotune.runtime.predictor import Predictor
-from autotune.storage import folder_mb
+from autotune.storage import compressed_mb, folder_mb
 from autotune.workload.bundle import Part
-from autotune.workload.metrics import (
-    Outputs,
-    Scoring,
-    all_finite,
-    confidence_changes,
-    drift,
-    equal_within_tolerance,
-)
+from autotune.workload.metrics import Outputs, all_finite
 
 WARM_UP_S = 0.5
 STINT = Stint(1.0, CALLS_FOR_P95, max_seconds=2.0)
@@ -32,21 +30,9 @@ STINT_FOR_P99 = Stint(1.0, CALLS_FOR_P99, max_seconds=5.0)
 # A call that takes this many times longer than expected, plus the grace, is taken to hang.
 PATIENCE, GRACE_S = 5, 10.0
 LOAD_S, LOADED_MB_PER_S = 60, 5  # a slower load is taken to hang too
-
-
-@dataclass(frozen=True)
-class Quality:
-    score: float
-    kept: float  # the share of the original's score
-    drift: float  # see metrics.drift
-    exact: bool  # equal to the original within float tolerance
-    # For class scores: the expected loss that is left once the least sure 0%, 1%, 2%... of the
-    # rows get the original's answer.
-    regrets: tuple[float, ...] = ()
-    confidence_shift: float = 0.0  # the mean change in the probability of the original's class
-
-    def regret(self, escalation: float = 0.0) -> float:
-        return self.regrets[min(round(100 * escalation), 99)] if self.regrets else 0.0
+CLEARLY_SLOWER, NO_SMALLER = 1.3, 0.9  # than a rival
+STOPPED = "not scored, since an exact variant is faster and no larger"
+SAMPLE_ROWS, QUICK_S = (64, 256), 1.0  # scoring that is quicker than this takes all rows at once
 
 
 @dataclass(frozen=True)
@@ -66,6 +52,15 @@ class Result:
     artifact_mb: float = 0.0
     build_s: float = 0.0
     duration_s: float = 0.0
+    compressed_mb: float | None = None  # of a sparse artifact
+    steps_s: dict[str, float] = field(default_factory=dict)  # the build's, by step
+    timing_s: float = 0.0
+    scoring_s: float = 0.0
+    scored_rows: int = 0  # none where its quality was known
+
+    @property
+    def stopped(self) -> bool:
+        return not self.quality and not self.failure
 
 
 @dataclass(frozen=True)
@@ -98,19 +93,25 @@ class Bench:
     def rows_per_call(self, recipe: Recipe) -> int:
         return self.request_rows or recipe.batch_size
 
+    def rows_per_scored_call(self, recipe: Recipe) -> int:
+        """Texts run faster together, unless that changes their outputs or needs compiling."""
+        together = self.builder.bundle.interface.text and not self.confines.gpu
+        together = together and not recipe.depends_on_batch and "compiled" not in recipe.options
+        return max(self.rows_per_call(recipe), SAMPLE_ROWS[0] if together else 1)
+
     def settings(self, recipe: Recipe) -> Settings:
         return self.builder.settings(recipe, self.tuned_batches)
 
-    def build(self, recipe: Recipe) -> float:
-        """Returns the CPU seconds that it took, in which pauses for others do not count."""
+    def build(self, recipe: Recipe) -> tuple[float, dict[str, float]]:
+        """Returns the CPU seconds that it took, in all and by step."""
         if not self.builder.unbuilt(recipe):
-            return 0.0
+            return 0.0, {}
         recovery_s, trainer = self.builder.recovery_left_s(recipe), self.builder.hardware.trainer
         gpu = trainer.uuid if recovery_s and trainer else self.confines.gpu
         timeout_s = self.confines.timeout_s + recovery_s
         with Sandbox(replace(self.confines, timeout_s=timeout_s, gpu=gpu)) as sandbox:
-            sandbox.call(self.builder.build, recipe)
-            return sandbox.call(time.process_time)
+            steps_s = sandbox.call(self.builder.build, recipe)
+            return sandbox.call(cpu_seconds), steps_s
 
     def loader(self, recipe: Recipe) -> Callable[[], Predictor]:
         return partial(Predictor, self.builder.artifact(recipe), self.settings(recipe))
@@ -127,28 +128,51 @@ class Bench:
         bundle, rows = self.builder.bundle, self.rows_per_call(recipe)
         timeout_s = LOAD_S + bundle.facts.weights_mb / LOADED_MB_PER_S
         timeout_s += PATIENCE * rows * bundle.facts.row_s * len(self.confines.cores)  # one call
+        if "compiled" in recipe.options:  # which it does as it loads
+            timeout_s = self.confines.timeout_s
         with Sandbox(replace(self.confines, cores=cores, threads=None)) as sandbox:
-            sandbox.host(Server, load, timed or bundle.search, rows, timeout_s=timeout_s)
+            # PyTorch counts its own GPU memory.
+            watched = self.confines.gpu if recipe.runtime == "onnxruntime" else None
+            sandbox.host(Server, load, timed or bundle.search, rows, watched, timeout_s=timeout_s)
             yield sandbox
 
 
-def run_trial(bench: Bench, recipe: Recipe, known: Quality | None = None) -> Result:
-    """With the `known` quality of a recipe that computes the same, only time it."""
-    started = time.monotonic()
+@dataclass(frozen=True)
+class Shortcuts:
+    """What earlier trials let this one skip."""
+
+    known: Quality | None = None  # of a recipe that computes the same
+    rivals: tuple[Measurement, ...] = ()  # of exact variants, which no accuracy can outdo
+    hopeless_kept: float = -math.inf
+
+    def is_beaten(self, found: Measurement) -> bool:
+        return any(
+            found.timing.ms_per_row > CLEARLY_SLOWER * rival.timing.ms_per_row
+            and found.memory_mb > NO_SMALLER * rival.memory_mb
+            for rival in self.rivals
+        )
+
+
+def run_trial(bench: Bench, recipe: Recipe, shortcuts: Shortcuts | None = None) -> Result:
+    started, shortcuts = time.monotonic(), shortcuts or Shortcuts()
     result = Result(recipe)
     try:
-        build_s = bench.build(recipe)
+        build_s, steps_s = bench.build(recipe)
         artifact_mb = folder_mb(bench.builder.artifact(recipe))
-        result = replace(result, artifact_mb=artifact_mb, build_s=build_s)
+        result = replace(result, artifact_mb=artifact_mb, build_s=build_s, steps_s=steps_s)
+        if recipe.sparsity:
+            result = replace(result, compressed_mb=compressed_mb(bench.builder.artifact(recipe)))
         # Scoring holds the host too: it uses every core, and spinning threads share badly.
         with bench.serve(recipe) as server, lock.exclusive(bench.confines.deadline):
+            locked = time.monotonic()
             measurement = _measure(bench, server)
-            result = replace(result, measurement=measurement)
-            if recipe.numerics() == Recipe() and not known:  # the references are its outputs
-                rows = bench.builder.bundle.search
-                scoring = bench.builder.bundle.facts.scoring
-                known = server.call(_quality, scoring, rows, rows.truth().reference)
-            result = replace(result, quality=known or _score(bench, server, measurement))
+            result = replace(result, measurement=measurement, timing_s=time.monotonic() - locked)
+            if shortcuts.known:
+                result = replace(result, quality=shortcuts.known)
+            elif not shortcuts.is_beaten(measurement):
+                quality, rows = _score(bench, server, recipe, measurement, shortcuts.hopeless_kept)
+                scoring_s = time.monotonic() - locked - result.timing_s
+                result = replace(result, quality=quality, scored_rows=rows, scoring_s=scoring_s)
     except SandboxError as error:
         step = next((folder.name for folder in bench.builder.unbuilt(recipe)), None)
         timeout_s = bench.confines.timeout_s if error.kind == "timeout" else None
@@ -167,31 +191,32 @@ def _measure(bench: Bench, server: Sandbox) -> Measurement:
     return measurement
 
 
-def _score(bench: Bench, server: Sandbox, measurement: Measurement) -> Quality:
+def _score(
+    bench: Bench, server: Sandbox, recipe: Recipe, measurement: Measurement, hopeless_kept: float
+) -> tuple[Quality, int]:
+    """On growing samples, until more rows would change nothing. Also gives how many it took."""
     bundle = bench.builder.bundle
-    expected_s = bundle.facts.rows["search"] / measurement.timing.rows_per_s
+    rows, scoring, count = bundle.search, bundle.facts.scoring, bundle.facts.rows["search"]
+    if recipe.numerics() == Recipe():  # the references are its outputs
+        return server.call(assess, scoring, rows, rows.truth().reference), count
+    expected_s = count / measurement.timing.rows_per_s
     if expected_s > bench.confines.timeout_s:
         raise SandboxError("timeout", f"too slow: scoring it would take {expected_s:.0f} s")
-    outputs = server.ask(Server.outputs, bundle.search, timeout_s=PATIENCE * expected_s + GRACE_S)
-    if not all_finite(outputs):
-        raise SandboxError("error", "its outputs hold NaN or infinity")
-    return server.call(_quality, bundle.facts.scoring, bundle.search, outputs)
-
-
-def _quality(scoring: Scoring, rows: Part, outputs: Outputs) -> Quality:
-    truth, regrets, shift = rows.truth(), [], 0.0
-    if scoring.task == "classes":
-        pair = outputs[scoring.output], truth.reference[scoring.output]
-        shift = float(confidence_changes(*map(scoring.probabilities, pair)).mean())
-        costs = scoring.regrets(*pair)
-        regrets = [float(costs[len(costs) * at // 100 :].sum() / len(costs)) for at in range(100)]
-    scoring = scoring.for_rows(truth)
-    score, original = scoring.score(outputs, truth), scoring.score(truth.reference, truth)
-    return Quality(
-        score,
-        kept=score / original if original > 0 else float(score >= original),
-        drift=drift(outputs, truth.reference),
-        exact=equal_within_tolerance(outputs, truth.reference),
-        regrets=tuple(regrets),
-        confidence_shift=shift,
-    )
+    call_rows = bench.rows_per_scored_call(recipe)
+    looks = {call_rows * -(-size // call_rows) for size in SAMPLE_ROWS if expected_s > QUICK_S}
+    pieces: list[Outputs] = []
+    for start, stop in pairwise([0, *sorted(size for size in looks if 2 * size <= count), count]):
+        span, timeout_s = range(start, stop), PATIENCE * expected_s + GRACE_S
+        pieces.append(server.ask(Server.outputs, rows, call_rows, span, timeout_s=timeout_s))
+        outputs = {name: np.concatenate([each[name] for each in pieces]) for name in pieces[0]}
+        if not all_finite(outputs):
+            raise SandboxError("error", "its outputs hold NaN or infinity")
+        sample = (scoring, rows, outputs)
+        # A metric of the user's may refuse a small sample, such as one of a single class.
+        with suppress(SandboxError) if stop < count else nullcontext():
+            quality = server.call(assess, *sample)
+            if stop == count or (quality.exact and stop >= SAMPLE_ROWS[-1]):
+                break
+            if quality.kept < hopeless_kept and server.call(most_kept, *sample) < hopeless_kept:
+                break
+    return quality, stop

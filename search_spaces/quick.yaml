@@ -2,5 +2,6 @@
 runtime: [onnxruntime, openvino, inductor]
 pruning: [0]
 downsampling: [0]
+options: [parts]
 fusion: [true]
 batch_size: [1, 32, 256]

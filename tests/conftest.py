@@ -1,9 +1,12 @@
+import contextlib
+import functools
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +34,17 @@ ROOT = Path(__file__).parents[1]
 AUTOTUNE = str(Path(sys.executable).with_name("autotune"))
 
 
+@functools.cache
+def _empty_store():
+    """MLflow takes seconds to make its tables."""
+    from mlflow import MlflowClient
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        uri = f"sqlite:///{folder}/mlflow.db"
+        MlflowClient(uri, uri).search_registered_models()
+        return Path(folder, "mlflow.db").read_bytes()
+
+
 class Project:
     """A user's folder, with a model file, data and a config."""
 
@@ -44,15 +58,20 @@ class Project:
         self.config = {"name": "bars", "model": "shapes.py:model", "data": "data.npz"}
         self.configure(target="cpu", **config)
         self.environment = {}
+        self.warm_store = True
 
     def configure(self, **config):
         if isinstance(config.get("space"), dict):
-            (self.folder / "space.yaml").write_text(yaml.safe_dump(config["space"]))
+            space = {"options": [], "spared": 0} | config["space"]
+            (self.folder / "space.yaml").write_text(yaml.safe_dump(space))
             config["space"] = "space.yaml"
         self.config |= config
         (self.folder / "autotune.yaml").write_text(yaml.safe_dump(self.config))
 
     def start(self, *arguments, prefix=()):
+        if self.warm_store and not (state := self.folder / ".autotune").exists():
+            state.mkdir()
+            (state / "mlflow.db").write_bytes(_empty_store())
         # The command must set these itself, as it does for a user who has never heard of them.
         shell = {key: value for key, value in os.environ.items() if not PRIVACY.search(key)}
         return subprocess.Popen(
@@ -70,7 +89,7 @@ class Project:
         output, errors = process.communicate(timeout=400)
         return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
 
-    def search(self, budget="5m", prefix=()):
+    def search(self, budget="2m", prefix=()):
         finished = self.run("search", "--budget", budget, "--json", prefix=prefix)
         assert finished.returncode == 0, finished.stderr
         self.said = finished.stderr
@@ -107,14 +126,15 @@ class Project:
         trials = [run for run in runs if "mlflow.parentRunId" in run.data.tags]
         return [run for run in runs if run not in trials], trials
 
-    def prepare(self, budget_s=600, device="cpu"):
+    def prepare(self, budget_s=600, device="cpu", downloaded=None):
         """In this process, which saves starting torch again."""
-        from autotune.workload.prepare import prepare
+        from autotune.search.loader import Loader
 
         config = load_config(self.folder / "autotune.yaml", {})
         modules, path = set(sys.modules), list(sys.path)
         try:
-            return Bundle(prepare(config, self.folder / "cache", budget_s, device))
+            self.loader = Loader(config, downloaded, device, self.folder / "cache", budget_s)
+            return Bundle(self.loader.folder())
         finally:
             sys.path[:] = path
             for name in set(sys.modules) - modules:
@@ -128,6 +148,20 @@ def bench_for(bundle, target="cpu"):
         hardware = replace(hardware, gpu=gpu_at(0), trainer=gpu_at(0))
     confines = Confines(hardware.cores, gpu=hardware.gpu and hardware.gpu.uuid, timeout_s=300)
     return Bench(Builder(bundle, hardware), confines, request_rows=1)
+
+
+@pytest.fixture(autouse=True)
+def denormals_restored():
+    """Builds run in this process, and some flush them."""
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.set_flush_denormal(False)
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory):
+    """To plan for."""
+    return Project(tmp_path_factory.mktemp("planning"), rows=90).prepare()
 
 
 @pytest.fixture

@@ -2,11 +2,12 @@
 
 from autotune.config import Limits
 from autotune.goal import Goal
+from autotune.measure.quality import Quality
 from autotune.measure.server import Measurement
 from autotune.measure.timing import Timing
 from autotune.measure.turns import Turns
 from autotune.recipe import Recipe
-from autotune.trial import Quality, Result, Scored
+from autotune.trial import Result, Scored
 
 
 def goal(objective="latency", **limits):

@@ -5,17 +5,18 @@ import pickle
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from autotune import runtime
-from autotune.backends import BACKENDS
-from autotune.compress import balance, downsample
+from autotune import runtime, trial
+from autotune.backends import BACKENDS, adapt
+from autotune.compress import balance, downsample, sparsity
 from autotune.recipe import Recipe, Round
-from autotune.runtime import predictor
+from autotune.runtime import inductor_engine, predictor
 from autotune.runtime.cuda import padded_length
 from autotune.runtime.predictor import Predictor
 from autotune.search.budget import Budget
@@ -23,15 +24,15 @@ from autotune.search.gate import packaging, speed
 from autotune.search.gate.examiner import Examiner
 from autotune.search.gate.ledger import Ledger
 from autotune.search.gate.schedule import Schedule
-from autotune.storage import folder_mb
-from autotune.trial import run_trial
+from autotune.storage import compressed_mb, folder_mb
+from autotune.trial import Shortcuts, run_trial
 from autotune.workload.metrics import drift
 from tests import contract
 from tests.conftest import bench_for
 from tests.contract import load
-from tests.figures import goal, scored
+from tests.figures import goal, measurement, scored
 
-ON_CPU = [name for name in BACKENDS if name != "inductor"]  # which test_gpu.py has
+ON_CPU = [name for name in BACKENDS if name != "inductor"]  # whose builds are slow, and so fewer
 TECHNIQUES = {
     "plain": {"fusion": False},
     "fused": {},
@@ -55,13 +56,6 @@ def text(tmp_path_factory):
     return contract.text(tmp_path_factory.mktemp("text"))
 
 
-@pytest.fixture(autouse=True)
-def denormals_restored():
-    """Builds run in this process here, and some flush them."""
-    yield
-    torch.set_flush_denormal(False)
-
-
 @pytest.mark.parametrize(
     ("workload", "name", "technique"),
     [
@@ -77,8 +71,8 @@ def test_a_recipe_is_declined_or_serves_the_originals_outputs(request, workload,
     asked = replace(
         Recipe(name, fusion=True, batch_size=4, threads=2, streams=2), **TECHNIQUES[technique]
     )
-    recipe = BACKENDS[name].adapt(asked, bench.builder.hardware, bundle.facts)
-    if recipe is None:
+    recipe = adapt(asked, bench.builder.hardware, bundle.facts)
+    if isinstance(recipe, str):
         assert technique not in ("plain", "fused", "pruned")
         return
     low, high = (0, 1e-4) if technique in ("plain", "fused") else (1e-5, 0.5)
@@ -86,11 +80,116 @@ def test_a_recipe_is_declined_or_serves_the_originals_outputs(request, workload,
     contract.check_outputs(bench, recipe, low, high)
 
 
+EXACT, LOSSY = (0, 1e-4), (1e-5, 0.8)
+ORT = partial(Recipe, "onnxruntime", fusion=True)
+REFINEMENTS = [
+    ("arrays", Recipe(precision="bf16", options=("autocast",)), LOSSY),
+    ("text", Recipe(precision="bf16", options=("autocast",)), LOSSY),
+    ("arrays", Recipe(options=("channels-last", "folded")), EXACT),
+    ("arrays", Recipe(options=("compiled",)), EXACT),
+    ("arrays", Recipe(sparsity=0.3), LOSSY),
+    ("text", Recipe("inductor", "static"), LOSSY),
+    ("arrays", Recipe("inductor", "int4"), LOSSY),
+    ("text", Recipe("inductor"), EXACT),
+    ("arrays", Recipe("inductor", "dynamic"), LOSSY),
+    ("text", ORT(options=("extended",)), EXACT),
+    ("text", ORT(fusion=False, options=("unoptimised",)), EXACT),
+    ("text", ORT(options=("transformer",)), EXACT),
+    ("text", ORT("dynamic", options=("per-tensor", "transformer")), LOSSY),
+    ("text", ORT("static", options=("percentile",)), LOSSY),
+    ("arrays", ORT("static", options=("entropy",)), LOSSY),
+    ("arrays", ORT("static", spared=0.5), LOSSY),
+    ("arrays", Recipe("openvino", "static", spared=0.5), LOSSY),
+    ("text", ORT("dynamic", options=("parts",)), LOSSY),
+    ("arrays", Recipe("openvino", "static", options=("parts",)), LOSSY),
+]
+
+
+@pytest.mark.parametrize(
+    ("workload", "asked", "drifts"), REFINEMENTS, ids=[f"{w} {r}" for w, r, _ in REFINEMENTS]
+)
+def test_each_switch_serves_the_originals_outputs(request, workload, asked, drifts):
+    bench = request.getfixturevalue(workload)
+    recipe = adapt(asked, bench.builder.hardware, bench.builder.bundle.facts)
+    if isinstance(recipe, str):
+        pytest.skip(recipe)
+    contract.check_outputs(bench, recipe, *drifts)
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        Recipe(precision="bf16"),
+        Recipe(quantization="dynamic"),
+        ORT("dynamic"),
+        ORT("static"),
+        Recipe("openvino", "static"),
+    ],
+    ids=str,
+)
+def test_sparing_the_sensitive_layers_lowers_the_error(text, whole):
+    rows = text.builder.bundle.holdout
+    spared, plain = (
+        drift(rows.collect(load(text, each).predict, 1), rows.truth().reference)
+        for each in (replace(whole, spared=0.5), whole)
+    )
+    assert 1e-5 < spared < 0.8 * plain
+
+
+def test_transformer_fusions_keep_an_input_that_nothing_reads(project):
+    source = contract.VIT.replace("return transformers.ViTForImageClassification", "return Deaf")
+    source += """class Deaf(transformers.ViTForImageClassification):
+    def forward(self, image, unused):
+        return super().forward(image).logits
+"""
+    (project.folder / "vit.py").write_text(source)
+    images = np.random.default_rng(0).normal(size=(60, 1, 32, 32)).astype("float32")
+    np.savez(project.folder / "data.npz", image=images, unused=np.ones(60))
+    project.configure(model="vit.py:model", metric="agreement")
+    contract.check_outputs(bench_for(project.prepare()), ORT(options=("transformer",)), *EXACT)
+
+
+def test_a_compiled_model_refuses_a_cpu_without_its_instructions(text, monkeypatch):
+    text.builder.build(recipe := Recipe("inductor"))
+    monkeypatch.setattr(inductor_engine, "cpu_info", lambda *_: "")
+    with pytest.raises(RuntimeError, match="compiled for CPU instructions"):
+        load(text, recipe)
+
+
+def test_int8_convolutions_are_compiled_rightly_or_refused(arrays):
+    recipe = adapt(
+        Recipe("inductor", "static"), arrays.builder.hardware, arrays.builder.bundle.facts
+    )
+    if isinstance(recipe, str):
+        pytest.skip(recipe)
+    try:
+        contract.check_outputs(arrays, recipe, *LOSSY)
+    except ValueError as error:
+        assert "does not compute what the graph does" in str(error)
+
+
+def test_zeroed_weights_compress_and_two_of_four_keeps_the_larger_pair(arrays):
+    dense = arrays.builder.bundle.original
+    arrays.builder.build(recipe := Recipe(sparsity=0.5))
+    assert compressed_mb(arrays.builder.artifact(recipe)) < 0.8 * compressed_mb(dense)
+    layer = torch.nn.Linear(64, 64)
+    before = layer.weight.detach().reshape(-1, 4).abs()
+    after = sparsity.two_of_four(layer).weight.detach().reshape(-1, 4).abs()
+    assert torch.equal(after.sort().values[:, 2:], before.sort().values[:, 2:])
+    assert not after.sort().values[:, :2].any()
+
+
+def test_a_graph_in_fp16_keeps_its_inputs_and_outputs(text):
+    """Built for a GPU, and run here on the CPU provider."""
+    contract.check_outputs(text, ORT(precision="fp16"), 1e-5, 0.1)
+
+
 @pytest.mark.parametrize("name", ON_CPU)
 def test_pruning_and_int8_shrink_the_artifact(arrays, name):
     def size(**settings):
-        arrays.builder.build(recipe := Recipe(name, **settings))
-        return folder_mb(arrays.builder.artifact(recipe))
+        builder = replace(arrays.builder, prunes_by_size=True)
+        builder.build(recipe := Recipe(name, **settings))
+        return folder_mb(builder.artifact(recipe))
 
     assert max(size(pruning=0.25), size(quantization="dynamic")) < 0.85 * size()
 
@@ -246,6 +345,7 @@ def test_short_of_time_the_gate_still_runs_a_variant_that_claims_to_be_exact(arr
         assert bool(examiner.walk([claimed], deadline=0).passed) == passes
 
 
+@pytest.mark.alone
 def test_the_original_timed_against_itself_is_no_speed_up(arrays):
     from autotune.measure.timing import Stint
     from autotune.measure.turns import take_turns
@@ -255,12 +355,13 @@ def test_the_original_timed_against_itself_is_no_speed_up(arrays):
     assert speed.refusal(first, second, goal()) and speed.refusal(second, first, goal())
 
 
-@pytest.mark.parametrize("runtime", ["torch", "inductor"])
-def test_a_model_for_a_gpu_refuses_a_machine_without_one(arrays, runtime, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("runtime", ["torch", "inductor", "onnxruntime"])
+def test_a_model_for_a_gpu_refuses_a_machine_without_one(arrays, runtime):
+    arrays.builder.build(graph := Recipe("onnxruntime"))
     settings = replace(arrays.settings(Recipe(runtime)), device="cuda")
     with pytest.raises(RuntimeError, match="built for a CUDA GPU"):
-        Predictor(arrays.builder.bundle.original, settings)
+        Predictor(arrays.builder.artifact(graph), settings)
 
 
 def test_graphs_need_few_lengths_and_little_padding():
@@ -293,3 +394,16 @@ def test_tempering_restores_a_cut_models_confidence_and_keeps_its_answers(photos
     )
     assert abs(after - original) < 0.5 * abs(before - original)
     assert np.array_equal(plain.argmax(1), tempered.argmax(1))
+
+
+def test_a_beaten_variant_is_not_scored_and_a_hopeless_one_not_for_long(text, monkeypatch):
+    recipe = Recipe("onnxruntime", "dynamic", fusion=True)
+    stopped = run_trial(text, recipe, Shortcuts(rivals=(measurement(1e-4, memory_mb=1),)))
+    assert (stopped.stopped, stopped.measurement.timing.calls > 0) == (True, True)
+    monkeypatch.setattr(trial, "QUICK_S", 0)
+    monkeypatch.setattr(trial, "SAMPLE_ROWS", (8, 16))
+    larger = (measurement(1e-4, memory_mb=1e6),)
+    hopeful, hopeless = (
+        run_trial(text, recipe, Shortcuts(None, larger, bar)).scored_rows for bar in (0.1, 9)
+    )
+    assert (hopeful, hopeless) == (text.builder.bundle.facts.rows["search"], 8)

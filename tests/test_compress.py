@@ -21,6 +21,8 @@ from autotune.workload.adapters import Flat, Logits
 from tests import hub
 from tests.samples import shapes
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture(autouse=True)
 def seeded():

@@ -88,7 +88,7 @@ def test_decimal_commas(tmp_path):
         ("title,body,label\na,b,1\n", TEXT, "Set `inputs:`"),
         ("text,label\n,1\n,0\n", TEXT, "holds no text"),
         ("text,text\na,b\n", TEXT, "two columns"),
-        ("text,y\na,1\n", Wanted(text=True, label="z", label_required=True), "has no `z`"),
+        ("text,y\na,1\n", Wanted(text=True, labels=["z"], label_required=True), "has no `z`"),
         ("a;b\n1,234;1\n2,500;2\n", NUMBERS, "line 2, column `a`: '1,234' is not a clear number"),
         ("a,b\n1,\n", NUMBERS, "missing"),
         ("1.5,2\n3,4\n", NUMBERS, "header"),

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from autotune.backends import BACKENDS
+from autotune.backends import adapt
 from autotune.compress import downsample
 from autotune.recipe import Recipe, Round
 from autotune.runtime.inductor_engine import PLATFORM_FILE
 from autotune.runtime.predictor import Predictor
+from autotune.runtime.torch_engine import load_module, to_tensors
 from autotune.trial import run_trial
 from autotune.workload.metrics import drift
 from tests import contract
@@ -32,6 +33,11 @@ RECIPES = [
     (Recipe(precision="tf32"), ROUNDED),
     (Recipe(precision="fp16"), ROUNDED),
     (Recipe(precision="bf16", fusion=True), ROUNDED),
+    (Recipe(precision="fp16", options=("autocast",)), ROUNDED),
+    (Recipe(precision="fp16", spared=0.25), ROUNDED),
+    (Recipe("onnxruntime", fusion=True), EXACT),
+    (Recipe("onnxruntime", precision="fp16", fusion=True), ROUNDED),
+    (Recipe("onnxruntime", precision="fp16", fusion=True, options=("tensorrt",)), ROUNDED),
     (Recipe("inductor"), EXACT),
     (Recipe("inductor", precision="fp16"), ROUNDED),
     *(
@@ -57,10 +63,10 @@ def test_every_launch_serves_the_originals_outputs(request, workload, asked, dri
     bench = request.getfixturevalue(workload)
     hardware, facts = bench.builder.hardware, bench.builder.bundle.facts
     launches = (replace(asked, batch_size=12, threads=2, streams=2, launch=e) for e in LAUNCHES)
-    recipes = [BACKENDS[asked.runtime].adapt(each, hardware, facts) for each in launches]
-    if not any(recipes):
-        pytest.skip("needs a newer GPU, or the gpu extra")
-    for recipe in filter(None, recipes):
+    answers = [adapt(each, hardware, facts) for each in launches]
+    if not (recipes := {each for each in answers if isinstance(each, Recipe)}):
+        pytest.skip(answers[0])
+    for recipe in recipes:
         contract.check_outputs(bench, recipe, *drifts)
         if workload == "arrays":
             contract.check_arrays_are_not_shared(bench, recipe)
@@ -78,6 +84,18 @@ def test_threads_that_meet_new_shapes_at_once_get_their_own_rows(text, runtime):
         with ThreadPoolExecutor(6) as threads:
             for found, wanted in zip(threads.map(model.predict, requests), expected, strict=True):
                 np.testing.assert_allclose(found, wanted, atol=1e-3)
+
+
+def test_two_of_four_kernels_compute_what_the_zeroed_layer_does(arrays):
+    recipe, rows = Recipe(precision="fp16", options=("two-of-four",)), arrays.builder.bundle.probes
+    if isinstance(
+        reason := adapt(recipe, arrays.builder.hardware, arrays.builder.bundle.facts), str
+    ):
+        pytest.skip(reason)
+    found = contract.load(arrays, recipe).predict(rows.inputs(range(8)))["logits"]
+    dense = load_module(arrays.builder.artifact(recipe)).cuda()
+    _, expected = dense(*to_tensors(list(rows.inputs(range(8)).values()), "cuda"))
+    np.testing.assert_allclose(found, expected.float().numpy(force=True), atol=0.05)
 
 
 def test_a_branch_on_a_value_is_not_captured(project):
@@ -103,7 +121,7 @@ def test_a_trial_counts_the_gpus_memory(arrays, runtime):
 def test_a_compiled_model_refuses_another_generation_of_gpu(arrays, tmp_path):
     arrays.builder.build(recipe := Recipe("inductor", precision="fp16"))
     file = shutil.copytree(arrays.builder.artifact(recipe), tmp_path / "copy") / PLATFORM_FILE
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"GPU generation": "6.1"}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"GPU generation": ["6.1"]}))
     with pytest.raises(RuntimeError, match=r"compiled for GPU generation 6\.1"):
         Predictor(file.parent, arrays.settings(recipe))
 

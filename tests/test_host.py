@@ -12,6 +12,8 @@ from autotune.host import lock
 from autotune.host.sandbox import Confines, Sandbox, SandboxError
 from autotune.storage import new_folder
 
+pytestmark = pytest.mark.alone
+
 
 def hoard():
     kept = b"x" * 400_000_000

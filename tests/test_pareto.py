@@ -28,7 +28,7 @@ def test_finalists_get_riskier_and_faster(results):
     assert all(cost(each) < 10 for each in chosen)
     assert bool(chosen) or all(cost(each) > 7 for each in results)
     for safer, riskier in pairwise(chosen):
-        assert pareto.risk(safer) < pareto.risk(riskier)
+        assert safer.quality.risk < riskier.quality.risk
         assert cost(safer) > cost(riskier)
 
 

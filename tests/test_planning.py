@@ -3,30 +3,16 @@ from dataclasses import replace
 import optuna
 import pytest
 
-from autotune.agent.planner import Planner
-from autotune.agent.shrinking import Ladders, Shrinker
+from autotune.agent.allowed import Ladders
+from autotune.agent.shrinking import Shrinker
 from autotune.backends.builder import Builder
-from autotune.config import Config
 from autotune.errors import InputError
-from autotune.host.hardware import Gpu, Hardware
+from autotune.host.hardware import Gpu
 from autotune.recipe import Recipe
-from autotune.search.space import load_space, plan_recipes
 from autotune.search.study import Study
 from autotune.trial import Failure, Result, scored
-from tests.conftest import Project
 from tests.figures import goal, measurement, quality, result
-
-HARDWARE = Hardware("test", ["avx512_bf16", "avx512_vnni"], [0, 1], 8000)
-
-
-@pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
-    return Project(tmp_path_factory.mktemp("planning"), rows=90).prepare()
-
-
-def plan(bundle, hardware=HARDWARE, space="default", **settings):
-    config = Config(model="m", data="d", name="n", **settings)
-    return plan_recipes(load_space(space), config, hardware, bundle.facts)
+from tests.plans import HARDWARE, plan, planner_for
 
 
 def values(recipes, name):
@@ -80,15 +66,12 @@ def test_the_default_space_fits_a_large_machine(bundle, gpu):
 
 def test_a_batch_that_does_not_fit_is_followed_by_a_smaller_one(bundle):
     hardware = replace(HARDWARE, gpu=Gpu("test", "GPU-0", (9, 0)))
-    planned = plan(bundle, hardware, objective="throughput")
-    planner = Planner(
-        planned.recipes, planned.ladders, planned.original, goal(), Builder(bundle, hardware), min
-    )
-    results = []
-    for _ in range(6):
-        recipe = planner.propose(results, [], [], 0).recipe
+    planner, results = planner_for(bundle, hardware, "throughput"), []
+    while not results or results[-1].recipe.batch_size != 64:
+        recipe = planner.propose([], 60).recipe
         too_large = Result(recipe, failure=Failure("memory", "out of memory"))
         results.append(too_large if recipe.batch_size > 64 else result(recipe))
+        planner.observe(results[-1])
     assert results[1].recipe.batch_size == 256
     assert results[-1].recipe == replace(results[1].recipe, batch_size=64)
 
@@ -137,15 +120,13 @@ def exhaust(bundle, database, outcome, ladders=None, seconds=0):
         ladders = Ladders([0, 0.5], [0], [0], recovery=False)
         recipes = [each for each in recipes if each.pruning in ladders.pruning]
     study = Study(database, "study", recipes, goal())
-    builder = Builder(bundle, HARDWARE)
-    planner = Planner(recipes, ladders, planned.original, goal(), builder, study.sample)
-    results = []
-    while proposal := planner.propose(
-        results, list(filter(goal().has_hope, scored(results)))[-1:], [], seconds
-    ):
+    ladders = replace(ladders, recovery=ladders.recovery and seconds > 1)
+    planner, results = planner_for(bundle, recipes=recipes, ladders=ladders), []
+    while proposal := planner.propose([], 3600):
         if seconds and "sampler" in proposal.reason:
             break
         results.append(outcome(proposal.recipe))
+        planner.observe(results[-1])
         study.record(results[-1], proposal.reason)
     assert [entry.result for entry in Study(database, "study", recipes, goal()).entries] == results
     return [each.recipe for each in results], recipes
@@ -155,10 +136,55 @@ def test_everything_is_tried_once_and_the_usual_winners_first(bundle, tmp_path):
     tried, recipes = exhaust(bundle, tmp_path / "a.db", result)
     assert sorted(map(str, tried)) == sorted(map(str, recipes))
     assert tried[0] == Recipe(threads=2)
-    assert [recipe.quantization for recipe in tried[1:3]] == ["static", "dynamic"]
+    assert {recipe.runtime for recipe in tried[1:5]} == {"onnxruntime", "openvino"}
     study = optuna.load_study(study_name="study", storage=f"sqlite:///{tmp_path}/a.db")
     assert (len(study.directions), len(study.trials)) == (3, len(tried))
     assert study.best_trials
+
+
+def test_a_model_that_cannot_be_exported_is_tried_in_parts(bundle, tmp_path):
+    def outcome(recipe):
+        if recipe.runtime == "torch" or "parts" in recipe.options:
+            return result(recipe)
+        step = Builder(bundle, HARDWARE).folders(recipe)[0].name
+        return Result(recipe, failure=Failure("error", "data-dependent", step))
+
+    ladders = Ladders([0], [0], [0], recovery=False, options=["parts"])
+    tried, _ = exhaust(bundle, tmp_path / "a.db", outcome, ladders, seconds=1)
+    assert {(e.runtime, e.quantization) for e in tried if e.options} >= {
+        ("openvino", "static"),
+        ("onnxruntime", "none"),
+    }
+
+
+def test_int8_that_misses_the_floor_spares_layers_until_it_holds(bundle, tmp_path):
+    def outcome(recipe):
+        if (recipe.runtime, recipe.quantization) == ("openvino", "static"):
+            return result(recipe, ms=0.2 + recipe.spared, kept=min(0.9 + 0.4 * recipe.spared, 1))
+        return result(recipe)
+
+    ladders = Ladders([0], [0], [0], recovery=False, spared=[0, 0.1, 0.25, 0.5])
+    tried, _ = exhaust(bundle, tmp_path / "a.db", outcome, ladders, seconds=1)
+    spared = [each.spared for each in tried if each.spared and each.runtime == "openvino"]
+    assert list(dict.fromkeys(spared)) == [0.1, 0.25]
+
+
+def test_switches_wait_until_cuts_and_recovery_are_done(bundle, tmp_path):
+    wide = plan(bundle).ladders
+    before, after = (
+        exhaust(bundle, tmp_path / f"{at}.db", unsure_when_cut, ladders, 3600)[0]
+        for at, ladders in enumerate([replace(wide, options=(), spared=()), wide])
+    )
+    assert after[: len(before)] == before
+    assert any(each.options for each in after)
+
+
+def test_what_is_left_out_has_its_reason(bundle):
+    left_out = plan(bundle).left_out
+    assert {left_out[name] for name in ("fp8", "tf32", "graphs", "tensorrt", "two-of-four")} == {
+        "needs a GPU"
+    }
+    assert left_out["transformer"] == "needs a transformer"
 
 
 def test_a_failed_build_and_ruinous_pruning_rule_out_their_families(bundle, tmp_path):
@@ -203,6 +229,15 @@ def test_after_a_cut_that_lost_too_much_the_next_lies_halfway(bundle):
     ladders = Ladders([0, 0.05, 0.1, 0.3, 0.5, 0.6, 0.7], [0], [0], recovery=False)
     cuts = Shrinker(ladders, goal(), bundle.facts, results).cuts()
     assert next(cut.recipe.pruning for cut in cuts if "another" in cut.reason) == 0.3
+
+
+def test_a_harmless_cut_goes_deeper_though_the_host_slowed_its_timing(bundle):
+    whole = Recipe("onnxruntime")
+    cuts = {0.05: 1.3, 0.1: 1.4}
+    results = [result(whole), *(result(replace(whole, pruning=e), ms) for e, ms in cuts.items())]
+    ladders = Ladders([0, 0.05, 0.1, 0.2], [0], [0], recovery=False)
+    proposals = Shrinker(ladders, goal(), bundle.facts, results).cuts()
+    assert [each.recipe.pruning for each in proposals] == [0.2]
 
 
 def test_int8_that_changes_answers_is_hedged_with_a_precise_second_stage(bundle):

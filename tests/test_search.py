@@ -4,18 +4,19 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
-import urllib.request
-from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 
+from autotune.tracking import precedents
+from tests import squares
 from tests.conftest import ROOT, Project
+from tests.servers import free_port, serving
 
+pytestmark = pytest.mark.alone
 EXACT = {
     "runtime": "onnxruntime",
     "quantization": "none",
@@ -34,26 +35,6 @@ ONLY_THE_ORIGINAL = {
 }
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
-@contextmanager
-def serving(process, port):
-    try:
-        for _ in range(300):
-            with suppress(OSError):
-                urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
-                break
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
-
-
 def predict(project, python, model, then=""):
     """In another process and folder. Returns the accuracy on the project's rows."""
     code = (
@@ -70,6 +51,7 @@ def predict(project, python, model, then=""):
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("searched"), space=WITH_INT8)
+    project.warm_store = False
     (project.folder / "pyproject.toml").write_text("private")
     (project.folder / "uv.lock").write_text("private")
     project.trace = project.folder / "network.txt"
@@ -114,9 +96,8 @@ def test_mlflow_has_a_parent_and_a_child_for_each_trial(searched):
     assert len(trials) == 3
     for trial in trials:
         assert trial.data.tags["mlflow.parentRunId"] == parent.info.run_id
-        assert {"latency_ms", "throughput_rows_per_s", "memory_mb", "accuracy"} <= set(
-            trial.data.metrics
-        )
+        assert {"latency_ms", "throughput_rows_per_s", "memory_mb"} <= set(trial.data.metrics)
+        assert ("accuracy" in trial.data.metrics) != ("stopped" in trial.data.tags)
         assert {"runtime", "quantization", "pruning", "precision", "threads"} <= set(
             trial.data.params
         )
@@ -128,6 +109,13 @@ def test_nothing_connects_or_listens_beyond_loopback(searched):
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', searched.trace.read_text()))
     assert "127.0.0.1" in addresses or "::ffff:127.0.0.1" in addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_the_search_explains_itself(searched):
+    explained, listed = (searched.run(command).stdout for command in ("explain", "trials"))
+    assert "bars: finished, with 3 trials" in explained and len(explained.splitlines()) < 30
+    assert "Nothing: all that is plausible" in explained
+    assert all(run.data.tags["reason"] in listed for run in searched.runs()[1])
 
 
 def test_the_champion_runs_on_its_requirements_alone(searched):
@@ -158,6 +146,13 @@ def test_pull_overwrites_nothing_but_an_earlier_pull(searched, tmp_path):
         refused = searched.run("pull", name, "--to", tmp_path)
         assert (refused.returncode, message in refused.stderr) == (2, True)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_its_winner_is_remembered_for_such_hardware(searched):
+    [parent] = [run for run in searched.runs()[0] if precedents.TAG in run.data.tags]
+    [(name, _, _, recipe)] = precedents.find(searched.mlflow, parent.data.tags)
+    assert (name, str(recipe)) == ("bars", searched.report["champion"]["label"])
+    assert not list(precedents.find(searched.mlflow, parent.data.tags | {"cpu_flags": "sse"}))
 
 
 def test_the_ui_shows_the_search_in_a_browser(searched, tmp_path):
@@ -212,8 +207,8 @@ def test_stopped_searches_resume_with_no_trial_lost(project):
     project.configure(space=WITH_INT8 | {"fusion": [True, False]})
     finished = []
     for stop in (signal.SIGINT, signal.SIGKILL):
-        process = project.start("search", "--budget", "5m")
-        finished.append(next(line for line in process.stderr if "ms a row" in line))
+        process = project.start("search", "--budget", "2m")
+        finished.append(next(line for line in process.stderr if " keeps " in line))
         os.killpg(process.pid, stop) if stop == signal.SIGINT else process.kill()
         errors = process.communicate()[1]
         if stop == signal.SIGINT:
@@ -238,8 +233,8 @@ def test_trials_that_hang_crash_or_exhaust_memory_are_recorded_and_the_budget_ho
         model="shapes.py:treacherous", space=space | {"runtime": ["torch", "onnxruntime"]}
     )
     started = time.monotonic()
-    report = project.search("75s")
-    assert time.monotonic() - started < 85
+    report = project.search("110s")
+    assert time.monotonic() - started < 120
     failures = [
         run.data.tags["failure"] for run in project.runs()[1] if run.info.status == "FAILED"
     ]
@@ -248,9 +243,16 @@ def test_trials_that_hang_crash_or_exhaust_memory_are_recorded_and_the_budget_ho
     assert not project.left_behind()
 
 
-def test_a_shared_server_and_sign_off(tmp_path):
+REGISTER = """import mlflow, shapes
+mlflow.pytorch.log_model(shapes.model().eval(), name="net", input_example=shapes.bars(1, 0)[0],
+    registered_model_name="net", pip_requirements=[])
+mlflow.MlflowClient().set_registered_model_alias("net", "best", 1)"""
+
+
+def test_a_shared_server_holds_the_source_and_a_candidate_to_sign_off(tmp_path):
     project = Project(
         tmp_path,
+        model="models:/net@best",
         space=EXACT | {"batch_size": [32, 256]},
         promote="candidate",
         objective="throughput",
@@ -261,12 +263,31 @@ def test_a_shared_server_and_sign_off(tmp_path):
     with serving(
         subprocess.Popen(command, env=environment, start_new_session=True), port
     ) as address:
-        project.environment["MLFLOW_TRACKING_URI"] = address
+        project.environment["MLFLOW_TRACKING_URI"], project.warm_store = address, False
+        register = [sys.executable, "-c", REGISTER]
+        subprocess.run(register, cwd=tmp_path, env=os.environ | project.environment, check=True)
         report = project.search()
+        assert not report["failed_trials"] and "needs modules" in report["left_out"]["pruning"]
         assert (report["promoted"], report["model_uri"]) == (False, "models:/bars@candidate")
         assert project.aliases() == {"candidate": 1}
         assert predict(project, sys.executable, report["model_uri"]) > 0.95
     assert not (tmp_path / ".autotune/mlflow.db").exists()
+
+
+def test_a_detector_of_several_files_is_served_after_they_are_deleted(project):
+    squares.lay_out(project, 30)
+    project.configure(space=EXACT | {"options": ["parts"]})
+    report = project.search()
+    assert "parts" in str(report["front"]) and "The bottleneck is" in project.said
+    shutil.rmtree(project.folder / "finder")
+    (project.folder / "main.py").unlink()
+    code = f"""import mlflow, numpy as np
+mlflow.set_tracking_uri({project.mlflow.tracking_uri!r})
+photo = np.zeros((90, 23, 3), np.uint8)
+photo[70:79, 5:14, 1] = 255
+print(mlflow.pyfunc.load_model("models:/bars@champion").predict([photo])[0]["boxes"].tolist())"""
+    found = subprocess.check_output([sys.executable, "-c", code], cwd="/")
+    assert found == b"[[5.0, 70.0, 14.0, 79.0]]\n"
 
 
 def test_thin_data_gives_a_candidate_and_leaves_the_original_serving(tmp_path):
@@ -275,6 +296,10 @@ def test_thin_data_gives_a_candidate_and_leaves_the_original_serving(tmp_path):
     assert (report["promoted"], report["champion"]["recipe"]["runtime"]) == (False, "torch")
     assert report["candidate"]["recipe"]["quantization"] == "dynamic"
     assert f"about {report['rows_needed']} would settle it" in project.said
+    assert f"About {report['rows_needed']} holdout rows" in project.run("explain").stdout
+    chosen = project.run("promote", "1")
+    assert (chosen.returncode, "Nothing was promoted" in chosen.stdout) == (0, True)
+    assert project.aliases()["champion"] == report["champion"]["version"]
 
 
 @pytest.mark.parametrize(

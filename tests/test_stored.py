@@ -1,12 +1,14 @@
 """What release 0.1.0 stored still opens, under the same names."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import optuna
 
 from autotune.recipe import Recipe, Round
-from autotune.search.study import OBJECTIVES, Study
+from autotune.search.sampler import OBJECTIVES
+from autotune.search.study import Study
 from tests.figures import goal, result
 
 RESULTS = Path(__file__).with_name("stored") / "results-format-1.jsonl"
@@ -21,7 +23,7 @@ def test_a_study_opens_whole_and_takes_more_trials(tmp_path):
     for each in stored:
         attributes = {"result": each, "reason": "stored"}
         old.add_trial(optuna.trial.create_trial(values=[1, 1, 1], user_attrs=attributes))
-    old.set_user_attr("running", [stored[1]["recipe"]])
+    old.set_user_attr("running", [stored[1]["recipe"] | {"threads": 1}])
     recipes = [
         Recipe(threads=2),
         Recipe("openvino", "static", precision="bf16", fusion=None, threads=2),
@@ -31,9 +33,9 @@ def test_a_study_opens_whole_and_takes_more_trials(tmp_path):
     original, cascade, recovered = (entry.result for entry in study.entries)
     assert original.measurement.timing.mean_ms == stored[0]["measurement"]["timing"]["mean_ms"]
     assert str(cascade.recipe) == "openvino int8-static cascade-8% (to bf16) threads-2"
-    assert study.interrupted == [cascade.recipe]
+    assert study.interrupted == [replace(cascade.recipe, threads=1)]
     assert recovered.recipe.recovery == (Round(0, 799, 8),)
-    assert study.record(result(study.sample(recipes)), "new").number == 3
+    assert study.record(result(next(study.sampler.ranked([original, cascade]))), "new").number == 3
 
 
 def test_a_recipe_keeps_the_spelling_that_names_its_study():

@@ -136,7 +136,7 @@ def test_badly_imbalanced_classes_are_scored_by_average_precision(project):
     assert project.prepare().facts.scoring.metric == "average_precision"
 
 
-def test_a_users_metric_must_be_higher_is_better(project):
+def test_a_users_metric_is_better_in_the_direction_given(project):
     (project.folder / "mine.py").write_text(
         "def hits(outputs, labels): return (outputs.argmax(1) == labels).mean()\n"
         "def misses(outputs, labels): return 1.01 - hits(outputs, labels)\n"
@@ -146,6 +146,9 @@ def test_a_users_metric_must_be_higher_is_better(project):
     project.configure(metric="mine.py:misses")
     with pytest.raises(InputError, match="higher is better"):
         project.prepare()
+    project.configure(direction="lower")
+    facts = project.prepare().facts
+    assert 0.01 <= facts.scoring.shown(facts.original_score) < 0.06
 
 
 def test_changed_weights_code_or_data_are_a_new_source(project):

@@ -1,146 +1,151 @@
-"""The usual winners first, then the leaders' neighbours, smaller models, and the sampler."""
+"""Decides what to try next: likely winners, their neighbours, smaller models, then the sampler."""
 
 import itertools
-import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+from autotune.agent import memory
+from autotune.agent.allowed import Allowed
+from autotune.agent.costs import Costs
+from autotune.agent.evidence import Evidence
+from autotune.agent.exclusions import Exclusions
+from autotune.agent.opening import Opening
 from autotune.agent.proposal import Proposal
-from autotune.agent.shrinking import Ladders, Shrinker
+from autotune.agent.refining import Refiner
+from autotune.agent.shrinking import Shrinker
+from autotune.backends import adapt
 from autotune.backends.builder import Builder
 from autotune.goal import Goal
+from autotune.measure.profile import POSTPROCESSING, PREPROCESSING, Profile
 from autotune.recipe import Recipe
-from autotune.trial import Result, Scored, scored
+from autotune.trial import Result, Scored
 
-# (runtime, quantization, precision), likeliest winner first. An exact one comes early, so that
-# even a short search has something that passes.
-_LINEAR_OPENING = [
-    ("openvino", "static", "fp32"),
-    ("onnxruntime", "dynamic", "fp32"),
-    ("onnxruntime", "none", "fp32"),
-    ("onnxruntime", "smoothed", "fp32"),
-    ("openvino", "none", "bf16"),
-]
-_CONVOLUTION_OPENING = [
-    ("openvino", "static", "fp32"),
-    ("onnxruntime", "static", "fp32"),
-    ("onnxruntime", "none", "fp32"),
-    ("openvino", "none", "bf16"),
-]
-_MEMORY_OPENING = [
-    ("onnxruntime", "dynamic", "fp32"),
-    ("onnxruntime", "int4", "fp32"),
-    ("onnxruntime", "none", "fp32"),
-]
-_GPU_OPENING = [
-    ("torch", "none", "fp16", "graphs"),
-    ("torch", "none", "fp32", "graphs"),
-    ("torch", "none", "fp16", "pinned"),  # for a model that cannot be captured
-    ("inductor", "none", "fp16", "graphs"),
-]
-_OUTSIDERS = [
-    ("openvino", "none", "fp32"),
-    ("openvino", "dynamic", "fp32"),
-    ("inductor", "fp8", "bf16", "graphs"),
-]
 _TUNABLE = ("precision", "streams", "batch_size", "launch", "threads", "fusion")
 LEADERS_TUNED = 3
 GPU_GAIN = 10  # in training, over the CPU; a low guess
 WITHIN_REACH = 1.6  # of the best; tuning seldom makes up more
+LEAST_MODEL_SHARE = 0.1  # of the leader's time; with less, no cut gains what the gate asks for
 
 
 class Planner:
     def __init__(
         self,
-        recipes: Sequence[Recipe],
-        ladders: Ladders,
-        original: Recipe,
+        allowed: Allowed,
         goal: Goal,
         builder: Builder,
-        sample: Callable[[Sequence[Recipe]], Recipe],
+        sample: Callable[[Sequence[Result]], Iterable[Recipe]],
+        profile: Profile | None = None,
+        recalled: Sequence[Proposal] = (),
+        interrupted: Sequence[Recipe] = (),
     ) -> None:
-        self._recipes = recipes
-        self._whole = list(dict.fromkeys(recipe.uncut() for recipe in recipes))
-        self._ladders = ladders
-        self._original = original
+        """`sample` ranks the space's recipes after some results. `recalled` ones go first."""
+        self.evidence = Evidence(goal, allowed.original)
+        self.advice: list[Proposal] = []  # tried once nothing likelier is left
+        self.postponed: dict[Recipe, float] = {}  # for want of this many seconds
+        self._allowed = allowed
         self._goal = goal
         self._builder = builder
         self._sample = sample
+        self._exclusions = Exclusions(goal, builder)
+        self._costs = Costs(builder)
+        self._refiner = Refiner(allowed.ladders, goal, builder)
         self._long_shots: set[Recipe] = set()
-        self._steps = cache(lambda recipe: {folder.name for folder in builder.folders(recipe)})
-        linear = builder.bundle.facts.mostly_linear
-        on_cpu = _LINEAR_OPENING if linear else _CONVOLUTION_OPENING
-        if linear and goal.objective == "memory":
-            on_cpu = _MEMORY_OPENING
-        self._opening = self._usual(_GPU_OPENING if builder.hardware.gpu else on_cpu)
-        self._outsiders = self._usual(_OUTSIDERS)
+        self._dismissed: set[Recipe] = set()  # from the sampler's choice
+        self._recalled = [Proposal(each, "interrupted earlier") for each in interrupted]
+        self._recalled += [each for each in recalled if not each.recipe.recovery]
+        self._retrained = [each for each in recalled if each.recipe.recovery]
+        opening = Opening(allowed, goal.objective, profile)
+        self._opening, self._outsiders = list(opening.likely()), list(opening.outsiders())
         borrows_gpu = builder.hardware.trainer and not builder.hardware.gpu
-        self._training_row_s = builder.bundle.facts.row_s / (GPU_GAIN if borrows_gpu else 1)
+        self._training_row_s = allowed.facts.row_s / (GPU_GAIN if borrows_gpu else 1)
+        one_row = profile and goal.objective == "latency" and allowed.request_rows == 1
+        around = (PREPROCESSING, POSTPROCESSING) if one_row else ()
+        self._around_ms = sum(profile.stages_ms[each] for each in around) if profile else 0
 
-    def propose(
-        self,
-        results: Sequence[Result],
-        leaders: Sequence[Scored],
-        running: Collection[Recipe],
-        seconds_left: float,
-        interrupted: Sequence[Recipe] = (),
-    ) -> Proposal | None:
+    def observe(self, result: Result) -> None:
+        self.postponed.pop(result.recipe, None)
+        if result.recipe.recovery:  # a resumed search is past that start
+            self._retrained = []
+        for learner in (self.evidence, self._exclusions, self._costs):
+            learner.add(result)
+
+    def propose(self, running: Collection[Recipe], seconds_left: float) -> Proposal | None:
         """None when nothing is left, or when what is worth trying waits on a running trial."""
-        builder = self._builder
-        tried = {*running, *(result.recipe for result in results)}
-        if self._original not in tried:
-            return Proposal(self._original, "the original")
+        builder, evidence, original = self._builder, self.evidence, self._allowed.original
+        if original not in evidence.tried and original not in running:
+            return Proposal(original, "the original")
         if any(map(builder.recovery_left_s, running)):  # it has every core
             return None
-        is_open = self._still_open(results, tried)
         being_built = {folder for recipe in running for folder in builder.unbuilt(recipe)}
 
         def ready(recipe: Recipe) -> bool:
-            return is_open(recipe) and being_built.isdisjoint(builder.unbuilt(recipe))
+            if recipe in evidence.tried or recipe in running or self._exclusions.rule_out(recipe):
+                return False
+            if (needed_s := self._costs.seconds(recipe)) > seconds_left:
+                self.postponed[recipe] = needed_s
+                return False
+            return being_built.isdisjoint(builder.unbuilt(recipe))
 
-        shrinker = Shrinker(self._ladders, self._goal, builder.bundle.facts, results)
+        leaders, results = evidence.leaders(), evidence.notable
+        shrinker = Shrinker(self._allowed.ladders, self._goal, self._allowed.facts, results)
+        cuts_pay = self._cuts_could_pay(leaders)
         # Timings pause builds, so long shots wait until nothing likelier is running.
         idle = self._long_shots.issuperset(running)
+        attempted = [*running, *(each.recipe for each in results)]
+        recoveries = shrinker.recoveries(seconds_left, attempted, self._training_row_s)
         stages = (
-            self._likely(shrinker, results, leaders, running, interrupted),
+            self._likely(shrinker if cuts_pay else None, leaders, running, seconds_left),
             self._unlikely(leaders) if idle else (),
-            shrinker.recoveries(seconds_left, tried, self._training_row_s),
+            recoveries if cuts_pay else (),
+            # Last, so that they take no time from what usually gains more.
+            self._refiner.switches(leaders) if idle else (),
+            self._sampled(shrinker, leaders) if idle else (),
         )
         for stage, proposals in enumerate(stages):
             for proposal in (each for each in proposals if ready(each.recipe)):
                 recovery_s = builder.recovery_left_s(proposal.recipe)
-                if recovery_s > seconds_left:
-                    continue
                 if stage and not recovery_s:
                     self._long_shots.add(proposal.recipe)
                 return None if recovery_s and running else proposal
-        if not idle:
-            return None
-        candidates = [
-            each for each in self._recipes if not shrinker.standings.rules_out(each) and ready(each)
-        ]
-        if not candidates:
-            return None
-        self._long_shots.add(recipe := self._sample(candidates))
-        return Proposal(recipe, "chosen by the sampler")
+        return None
+
+    def _cuts_could_pay(self, leaders: Sequence[Scored]) -> bool:
+        """Not where the functions around the model take nearly all of the leader's time."""
+        ms = leaders[0].measurement.timing.ms_per_row if leaders else 0
+        return not leaders or self._around_ms < (1 - LEAST_MODEL_SHARE) * ms
 
     def _likely(
         self,
-        shrinker: Shrinker,
-        results: Sequence[Result],
+        shrinker: Shrinker | None,
         leaders: Sequence[Scored],
         running: Collection[Recipe],
-        interrupted: Sequence[Recipe],
+        seconds_left: float,
     ) -> Iterator[Proposal]:
-        yield from (Proposal(each, "interrupted earlier") for each in interrupted)
-        yield from (Proposal(each, "a usual winner") for each in self._opening)
+        results, opening = self.evidence.notable, [each.recipe for each in self._opening]
+        yield from self._recalled
+        yield from self._opening_within(seconds_left)
         yield from self._smaller_batches(results)
+        in_parts = list(self._refiner.in_parts(filter(self._exclusions.cannot_be_built, opening)))
+        yield from in_parts
         # A cut is judged against the best whole model, which must be known first.
-        if set(running).isdisjoint(self._opening):
-            yield from shrinker.cascades()
-            yield from self._neighbours([each for each in leaders[:1] if not each.recipe.is_cut])
+        if not set(running).isdisjoint([*opening, *(each.recipe for each in in_parts)]):
+            return
+        if self._retrained and not running:  # its length is fixed once, as it starts
+            self._recalled += memory.within_time(self._retrained, seconds_left)
+            self._retrained = []
+            yield from self._recalled
+        yield from self._refiner.repairs(results)
+        yield from shrinker.cascades() if shrinker else ()
+        yield from self._neighbours([each for each in leaders[:1] if not each.recipe.is_cut])
+        if shrinker and not self._retrained:
             yield from shrinker.transplants()
             yield from shrinker.cuts()
+
+    def _opening_within(self, seconds_left: float) -> list[Proposal]:
+        """With too little time for all of it, the quicker of the two likeliest goes first."""
+        needed_s = {each: self._costs.seconds(each.recipe) for each in self._opening}
+        if sum(needed_s.values()) < seconds_left:
+            return self._opening
+        return [*sorted(self._opening[:2], key=needed_s.__getitem__), *self._opening[2:]]
 
     def _smaller_batches(self, results: Sequence[Result]) -> Iterator[Proposal]:
         for result in results:
@@ -150,29 +155,23 @@ class Planner:
 
     def _unlikely(self, leaders: Sequence[Scored]) -> Iterator[Proposal]:
         yield from self._neighbours(leaders)
-        yield from (Proposal(each, "an occasional winner") for each in self._outsiders)
+        yield from self.advice
+        yield from self._outsiders
 
-    def _usual(self, families: Sequence[tuple[str, ...]]) -> list[Recipe]:
-        members = [
-            [
-                each
-                for each in self._recipes
-                if family == (each.runtime, each.quantization, each.precision, each.launch)[:size]
-            ]
-            for family, size in zip(families, map(len, families), strict=True)
-        ]
-        return [min(each, key=self._distance_from_usual) for each in members if each]
-
-    def _distance_from_usual(self, recipe: Recipe) -> tuple[float, ...]:
-        # On a GPU, a graph already saves most of what TorchScript would, and needs no export.
-        on_gpu = bool(self._builder.hardware.gpu)
-        return (
-            recipe.pruning,
-            recipe.fusion is on_gpu,
-            -recipe.batch_size if on_gpu else abs(recipe.batch_size - self._original.batch_size),
-            -recipe.threads,
-            -(recipe.streams or 1),
-        )
+    def _sampled(self, shrinker: Shrinker, leaders: Sequence[Scored]) -> Iterator[Proposal]:
+        """Within what is still plausible."""
+        evidence = self.evidence
+        for recipe in self._sample(evidence.notable):
+            if recipe in self._dismissed:
+                continue
+            if (
+                recipe in evidence.tried
+                or shrinker.standings.rules_out(recipe)
+                or any(evidence.is_out_of_reach(recipe, each) for each in leaders[:1])
+            ):
+                self._dismissed.add(recipe)
+            else:
+                yield Proposal(recipe, "chosen by the sampler")
 
     def _neighbours(self, leaders: Sequence[Scored]) -> Iterator[Proposal]:
         """One step in one setting that needs no long build."""
@@ -189,41 +188,20 @@ class Planner:
                 recipe = whole.with_cuts_of(leader).with_rule_of(leader)
                 yield Proposal(recipe, f"another {name} for {leader}")
 
-    def _next_values(self, recipe: Recipe, name: str) -> list[Recipe]:
+    def _next_values(self, refined: Recipe, name: str) -> list[Recipe]:
+        recipe, builder = refined.with_refinements_of(Recipe()), self._builder
+
         def in_line(other: Recipe) -> bool:
             changed = {key for key, value in vars(other).items() if value != vars(recipe)[key]}
             # Streams cannot outnumber threads or batches, so they may follow those.
             follows = name == "threads" or None in (other.streams, recipe.streams)
             return changed <= {name, "streams" if follows else name}
 
-        line = list(filter(in_line, self._whole))
+        line = list(filter(in_line, self._allowed.whole))
         values = sorted({getattr(other, name) for other in line} - {None})
         if getattr(recipe, name) not in values:
             return []
         at = values.index(getattr(recipe, name))
         beside = values[max(at - 1, 0) : at] + values[at + 1 : at + 2]
-        return [other for other in line if getattr(other, name) in beside]
-
-    def _still_open(
-        self, results: Sequence[Result], tried: Collection[Recipe]
-    ) -> Callable[[Recipe], bool]:
-        """Whether a recipe is untried, and not ruled out by an earlier trial."""
-        broken_steps = {result.failure.step for result in results if result.failure}
-        inaccurate = {
-            each.recipe.numerics()
-            for each in scored(results)
-            if self._goal.shortfall(each.recipe, each.quality) > 0
-        }
-        # What ran out of memory may fit with smaller batches.
-        too_large = dict.fromkeys(inaccurate, 0)
-        for result in results:
-            if result.failure:
-                numerics = result.recipe.numerics()
-                size = result.recipe.batch_size if result.failure.kind == "memory" else 0
-                too_large[numerics] = min(size, too_large.get(numerics, size))
-        return lambda recipe: (
-            recipe not in tried
-            and recipe.batch_size < too_large.get(recipe.numerics(), math.inf)
-            and recipe.uncut().numerics() not in inaccurate
-            and broken_steps.isdisjoint(self._steps(recipe))
-        )
+        found = [e.with_refinements_of(refined) for e in line if getattr(e, name) in beside]
+        return [e for e in found if adapt(e, builder.hardware, builder.bundle.facts) == e]

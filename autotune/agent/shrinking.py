@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from autotune.agent.allowed import Ladders
 from autotune.agent.proposal import Proposal
 from autotune.agent.standings import PLANNED_RISK, Standings, family
 from autotune.goal import Goal
@@ -28,16 +29,6 @@ FIRST_ROUND_ROWS, USELESS_ROUND_ROWS = 15_000, 2500
 ROUND_S, LEAST_ROUND_SHARE = range(3, 901), 0.08  # of the time that is left
 ROWS_AN_IMAGE = 12  # in the same unit; with more, a model learns the images by heart
 FRUITLESS_ROUNDS = 3
-
-
-@dataclass(frozen=True)
-class Ladders:
-    """The values that the space allows, in rising order."""
-
-    pruning: Sequence[float]
-    downsampling: Sequence[float]
-    escalation: Sequence[float]
-    recovery: bool
 
 
 class Shrinker:

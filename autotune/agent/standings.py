@@ -1,7 +1,11 @@
 """Which variants tried so far promise most, once each is made safe enough."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
 
 from autotune.goal import Goal
 from autotune.recipe import Recipe
@@ -37,6 +41,8 @@ class Standings:
             and not each.recipe.recovery
             and goal.shortfall(each.recipe, each.quality) > 0
         ]
+        self._steady_costs = self._steadied()
+        self._rank = cache(self._ranked_at)
         self.ranked = self._rank(PLANNED_RISK)
 
     def rules_out(self, recipe: Recipe, cascading: bool = False) -> bool:
@@ -52,20 +58,28 @@ class Standings:
     def cost(self, result: Scored) -> float:
         return self._goal.cost(result.measurement)
 
-    def _steady_cost(self, result: Scored) -> float:
-        """Short timings are noisier than a step of a ladder, but a deeper cut is no slower."""
-        recipe = result.recipe
-        return min(
-            self.cost(each) * (_work_left(recipe) / _work_left(each.recipe)) ** LEAST_SAVING
-            for each in self.variants
-            if each is result
-            or (
-                each.recipe.is_cut
-                and each.recipe.uncut().numerics() == recipe.uncut().numerics()
-                and each.recipe.pruning <= recipe.pruning
-                and each.recipe.downsampling <= recipe.downsampling
+    def _steadied(self) -> dict[Recipe, float]:
+        """Short timings are noisier than a step of a ladder, but a deeper cut is no slower.
+
+        Nor is a pruned model than the whole one. Downsampling adds work of its own, so it may be.
+        """
+        lines: dict[Recipe, list[Scored]] = defaultdict(list)
+        for each in self.variants:
+            lines[each.recipe.uncut().numerics()].append(each)
+        return {
+            recipe: min(
+                self.cost(each) * (work_left(recipe) / work_left(each.recipe)) ** LEAST_SAVING
+                for each in line
+                if each.recipe == recipe
+                or (
+                    (each.recipe.is_cut or not recipe.downsampling)
+                    and each.recipe.pruning <= recipe.pruning
+                    and each.recipe.downsampling <= recipe.downsampling
+                )
             )
-        )
+            for line in lines.values()
+            for recipe in (member.recipe for member in line)
+        }
 
     def within(self, factor: float) -> list[Scored]:
         return [e for e in self.whole if self.cost(e) <= factor * self.cost(self.whole[0])]
@@ -92,20 +106,21 @@ class Standings:
     def cuts(self, risk: float) -> list[Scored]:
         return [each for each in self._rank(risk) if each.recipe.is_cut]
 
-    def _rank(self, risk: float) -> list[Scored]:
-        promises = {each: self.promise(each, risk) for each in self.variants}
-        return sorted((e for e in promises if promises[e] < math.inf), key=promises.__getitem__)
+    def _ranked_at(self, risk: float) -> list[Scored]:
+        promises = sorted((self.promise(e, risk), at) for at, e in enumerate(self.variants))
+        return [self.variants[at] for promise, at in promises if promise < math.inf]
 
     def promise(self, result: Scored, risk: float) -> float:
         """What it would cost once it is safe enough, in a cascade if need be."""
+        cost = self._steady_costs[result.recipe]
         if not result.recipe.is_cut or not result.quality.regrets:
             safe = self._labelled or not result.recipe.is_cut
             safe |= 1 - result.quality.kept <= SAFE_SHARE * self._goal.allowed_loss
-            return self._steady_cost(result) if safe and self._goal.has_hope(result) else math.inf
+            return cost if safe and self._goal.has_hope(result) else math.inf
         share, second = self.escalation(result, risk), self.fallback(result, risk)
         if share is None or (share and not second):
             return math.inf
-        return self._steady_cost(result) + (share * self.cost(second) if second else 0)
+        return cost + (share * self.cost(second) if second else 0)
 
     def _cut_is_to_blame(self, result: Scored) -> bool:
         """And not its arithmetic, which may have left it little room."""
@@ -117,5 +132,12 @@ def family(recipe: Recipe) -> tuple[str, str]:
     return recipe.runtime, recipe.quantization
 
 
-def _work_left(recipe: Recipe) -> float:
+def work_left(recipe: Recipe) -> float:
     return (1 - recipe.pruning) * (1 - recipe.downsampling)
+
+
+def lags(results: Sequence[Scored], cost: Callable[[Scored], float]) -> list[float]:
+    """Each one's cost over that of the cheapest that is at least as safe."""
+    costs = np.array(list(map(cost, results)))
+    risks = np.array([each.quality.risk for each in results])
+    return [cost(each) / costs[risks <= each.quality.risk].min() for each in results]

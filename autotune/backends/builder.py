@@ -1,22 +1,27 @@
 """Runs a recipe's steps, each cached under a hash of the workload and the steps before it."""
 
-import shutil
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 
-from autotune.backends import BACKENDS, cascades, cuts
+from autotune.backends import BACKENDS, cascades, cuts, parts
 from autotune.backends.base import Build, Step
 from autotune.host.hardware import Hardware
 from autotune.recipe import Recipe
-from autotune.runtime.manifest import INTERFACE_FILE, TOKENIZER_FILE, Settings
+from autotune.runtime.manifest import Settings
 from autotune.state import State
 from autotune.storage import digest, new_folder
 from autotune.workload.bundle import Bundle
 
 # Calls larger than the tuned batch are split into batches of about this many bytes or rows.
 BULK_BYTES, BULK_ROWS, BULK_TEXTS = 5_000_000, 1024, 32
+
+
+def cpu_seconds() -> float:
+    """Of this process, and of the compilers that it has run."""
+    return sum(os.times()[:4])
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Builder:
         cache = self.bundle.folder.parent
         key = digest(self.bundle.folder.name, self.hardware.describe())
         folders = []
-        for step in self._steps(recipe):
+        for step in self.steps(recipe):
             key = digest(key, str(step))
             parent = State(cache.parent).recovered if step.recovery_s else cache
             folders.append(parent / f"build-{key}")
@@ -45,27 +50,37 @@ class Builder:
         built = [at + 1 for at, folder in enumerate(folders) if folder.exists()]
         return folders[max(built, default=0) :]
 
-    def recovery_left_s(self, recipe: Recipe) -> int:
-        steps = self._steps(recipe)
-        return sum(step.recovery_s for step in steps[len(steps) - len(self.unbuilt(recipe)) :])
+    def steps_left(self, recipe: Recipe) -> list[Step]:
+        steps = self.steps(recipe)
+        return steps[len(steps) - len(self.unbuilt(recipe)) :]
 
-    def build(self, recipe: Recipe) -> None:
+    def recovery_left_s(self, recipe: Recipe) -> int:
+        return sum(step.recovery_s for step in self.steps_left(recipe))
+
+    def build(self, recipe: Recipe) -> dict[str, float]:
+        """Returns the CPU seconds of each step that ran, in which pauses do not count."""
         folders, unbuilt = self.folders(recipe), self.unbuilt(recipe)
-        if unbuilt and recipe.fallback:
-            self.build(recipe.fallback)
         fallback = self.artifact(recipe.fallback) if recipe.fallback else None
         sources = [self.bundle.original, *folders]
-        for step, source, folder in zip(self._steps(recipe), sources, folders, strict=False):
-            if folder in unbuilt:
-                with FileLock(self.bundle.folder.with_name(f"{folder.name}.lock")):
-                    if not folder.exists():
-                        self._run(step, source, folder, fallback)
+        eager = sources[len(self._cuts(recipe))]
+        steps_s: dict[str, float] = {}
+        for step, source, folder in zip(self.steps(recipe), sources, folders, strict=False):
+            if folder not in unbuilt:
+                continue
+            if recipe.fallback and folder == folders[-1]:  # late, as another trial may build it
+                steps_s = self.build(recipe.fallback) | steps_s
+            with FileLock(self.bundle.folder.with_name(f"{folder.name}.lock")):
+                if not folder.exists():
+                    before_s = cpu_seconds()
+                    self._run(step, source, folder, eager, fallback)
+                    steps_s[step.name] = cpu_seconds() - before_s
+        return steps_s
 
     def settings(self, recipe: Recipe, tuned_batches: bool = False) -> Settings:
         """With `tuned_batches`, the recipe's batch size is the best one for large calls too."""
         row_bytes = self.bundle.facts.row_bytes
         bulk = min(BULK_ROWS, BULK_BYTES // row_bytes) if row_bytes else BULK_TEXTS
-        exact = tuned_batches or recipe.depends_on_batch
+        exact = tuned_batches or recipe.depends_on_batch or "tensorrt" in recipe.options
         quantized = any(each and each.quantization != "none" for each in (recipe, recipe.fallback))
         return Settings(
             runtime=recipe.runtime,
@@ -78,12 +93,17 @@ class Builder:
             streams=recipe.streams or 1,
             needs_vnni=quantized and self.hardware.vnni and not self.hardware.gpu,
             launch=recipe.launch,
+            options=recipe.options,
         )
 
-    def _steps(self, recipe: Recipe) -> list[Step]:
+    def _cuts(self, recipe: Recipe) -> list[Step]:
+        return cuts.steps(recipe, self.bundle.facts, self.prunes_by_size)
+
+    def steps(self, recipe: Recipe) -> list[Step]:
         # Cuts come first: they need the module, and int8 ranges must be those of what is left.
-        steps = cuts.steps(recipe, self.bundle.facts, self.prunes_by_size)
-        steps += BACKENDS[recipe.runtime].steps(recipe)
+        converting = BACKENDS[recipe.runtime].steps(recipe)
+        steps = self._cuts(recipe)
+        steps += parts.steps(converting) if "parts" in recipe.options else converting
         if recipe.fallback or recipe.tempered:
             first = replace(recipe.first_stage().numerics(), threads=len(self.hardware.cores))
             rule = Step(cascades.fit_rule, (recipe.escalation, recipe.fallback))
@@ -91,11 +111,11 @@ class Builder:
             steps.append(rule if recipe.fallback else Step(cascades.temper))
         return steps
 
-    def _run(self, step: Step, source: Path, folder: Path, fallback: Path | None) -> None:
+    def _run(
+        self, step: Step, source: Path, folder: Path, eager: Path, fallback: Path | None
+    ) -> None:
         with new_folder(folder) as target:
-            for name in (INTERFACE_FILE, TOKENIZER_FILE):
-                if (source / name).exists():
-                    shutil.copyfile(source / name, target / name)
             checkpoint = folder.with_suffix(".checkpoint")
-            build = Build(source, target, self.bundle, self.hardware, checkpoint, fallback)
+            build = Build(source, target, self.bundle, self.hardware, checkpoint, eager, fallback)
+            build.copy_shared_files()
             step.function(build, *step.settings)

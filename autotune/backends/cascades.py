@@ -19,7 +19,7 @@ def score(build: Build, first: Settings) -> None:
     """Runs the first stage once, for all of its rules."""
     copy_files(build.source, build.target)
     model = Predictor(build.source, first)
-    [scores] = build.bundle.search.collect(model.predict, first.batch_size).values()
+    [scores] = build.bundle.search.collect(model.unfinished, first.batch_size).values()
     np.save(build.target / SCORES_FILE, scores)
 
 

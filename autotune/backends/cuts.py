@@ -30,6 +30,7 @@ def steps(recipe: Recipe, facts: Facts, by_size: bool) -> list[Step]:
     Downsampling is next, since it decides what each layer costs and carries.
     """
     balanced = not facts.mostly_linear and (recipe.is_cut or recipe.quantization == "static")
+    balanced &= facts.form == "module"
     found = [Step(balance)] if balanced else []
     found += [Step(downsample, (recipe.downsampling,))] if recipe.downsampling else []
     pruned = 0.0
@@ -40,7 +41,14 @@ def steps(recipe: Recipe, facts: Facts, by_size: bool) -> list[Step]:
             pruned = ratio
         if seconds:
             found.append(Step(recover, (seconds, bits, len(found)), recovery_s=seconds))
-    return found
+    return found + ([Step(sparsify, (recipe.sparsity,))] if recipe.sparsity else [])
+
+
+def sparsify(build: Build, share: float) -> None:
+    from autotune.backends import modules
+    from autotune.compress.sparsity import zero_smallest
+
+    modules.save_eager(zero_smallest(modules.load_module(build.source), share), build)
 
 
 def downsample(build: Build, ratio: float) -> None:
@@ -166,17 +174,16 @@ def _tensors(feed: Any) -> Any:
 
 
 def _batch_rows(build: Build) -> int:
-    if not (row_bytes := build.bundle.facts.row_bytes):
-        return BATCH_TEXTS
-    return clamp(BATCH_BYTES // row_bytes, BATCH_ROWS)
+    facts = build.bundle.facts
+    rows = clamp(BATCH_BYTES // max(facts.row_bytes, facts.output_bytes, 1), BATCH_ROWS)
+    return rows if facts.row_bytes else min(rows, BATCH_TEXTS)
 
 
 def _logits(build: Build) -> bool:
     """Whether the model's first output holds logits."""
     scoring, first = build.bundle.facts.scoring, build.bundle.interface.outputs[0]
-    return (
-        scoring.task == "classes" and not scoring.are_probabilities and scoring.output == first.name
-    )
+    is_scored = scoring.output == first.name and not scoring.are_probabilities
+    return scoring.task == "language" or (scoring.task == "classes" and is_scored)
 
 
 def _fast_bf16(build: Build) -> bool:

@@ -7,16 +7,13 @@ import cloudpickle
 import torch
 from torch.overrides import TorchFunctionMode
 
+from autotune.backends import guards
 from autotune.backends.base import Build
 from autotune.compress import layers, merging
-from autotune.runtime.manifest import TOKEN_AXIS
-from autotune.runtime.torch_engine import (
-    CODE_FOLDER,
-    DTYPES,
-    ENVIRONMENT_FILE,
-    load_module,
-    to_tensors,
-)
+from autotune.compress import precision as narrowing
+from autotune.runtime.manifest import ANY_SIZE
+from autotune.runtime.pickles import CODE_FOLDER, ENVIRONMENT_FILE
+from autotune.runtime.torch_engine import DTYPES, load_module, to_tensors
 from autotune.workload.eager import save_module
 
 __all__ = ["cast", "example", "export", "load_module", "require_traceable", "save_eager", "trace"]
@@ -24,12 +21,21 @@ __all__ = ["cast", "example", "export", "load_module", "require_traceable", "sav
 _READS_VALUES = ("aten.item", "aten._local_scalar_dense", "aten.tolist")
 
 
-def example(build: Build, device: str = "cpu", precision: str = "fp32") -> tuple[torch.Tensor, ...]:
-    return tuple(to_tensors(build.bundle.example_feed(), device, precision))
+def example(build: Build, device: str = "cpu") -> tuple[torch.Tensor, ...]:
+    return tuple(to_tensors(build.bundle.example_feed(), device))
 
 
-def cast(module: torch.nn.Module, precision: str) -> torch.nn.Module:
-    return module.to(DTYPES[precision]) if precision in DTYPES else module
+def cast(build: Build, module: torch.nn.Module, precision: str) -> torch.nn.Module:
+    require_range(build, module, precision)
+    return narrowing.cast(module, DTYPES[precision]) if precision in DTYPES else module
+
+
+def require_range(build: Build, module: torch.nn.Module, precision: str) -> None:
+    if precision == "fp16":
+        feeds = list(map(to_tensors, build.bundle.calibration_feeds(batch_size=8)))
+        for name, near in narrowing.near_overflow(module, feeds).items():
+            if near:
+                raise OverflowError(f"{name} has values that are too large for fp16")
 
 
 def save_eager(module: torch.nn.Module, build: Build) -> None:
@@ -41,31 +47,41 @@ def save_eager(module: torch.nn.Module, build: Build) -> None:
         shutil.copytree(build.source / CODE_FOLDER, build.target / CODE_FOLDER)
 
 
-def export(
-    build: Build, module: torch.nn.Module, device: str = "cpu", precision: str = "fp32"
-) -> Any:
+def export(build: Build, module: torch.nn.Module, device: str = "cpu") -> Any:
     """Raises where the graph would depend on the example's values, rows or length."""
-    dynamic = torch.export.Dim.DYNAMIC
+    interface, inputs = build.bundle.interface, example(build, device)
     shapes = tuple(
-        {0: dynamic, 1: dynamic} if tensor.shape == [TOKEN_AXIS] else {0: dynamic}
-        for tensor in build.bundle.interface.inputs
+        {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if size == ANY_SIZE}
+        for shape in interface.input_shapes
     )
     with torch.no_grad():
-        inputs = example(build, device, precision)
-        return torch.export.export(module, inputs, dynamic_shapes=(shapes,))
+        program = torch.export.export(module, inputs, dynamic_shapes=(shapes,))
+    guards.require_any_size(program, module, example(build, device), build.bundle.longest_text)
+    return program
 
 
-def require_traceable(build: Build, module: torch.nn.Module) -> None:
+def require_traceable(build: Build, module: torch.nn.Module) -> Any:
     """A trace silently keeps the example's branches and numbers. Export refuses to."""
-    if any(
-        str(node.target).startswith(_READS_VALUES) for node in export(build, module).graph.nodes
-    ):
+    program = export(build, module)
+    if any(str(node.target).startswith(_READS_VALUES) for node in program.graph.nodes):
         raise ValueError("the model reads tensor values in Python, which a trace would freeze")
+    return program
 
 
 def trace(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
     with torch.no_grad(), _NamedSqueezes():
         return torch.jit.trace(module, inputs, check_trace=False)
+
+
+class Positional(torch.nn.Module):
+    """A graph with the signature that `export` expects."""
+
+    def __init__(self, graph: torch.nn.Module) -> None:
+        super().__init__()
+        self.network = graph  # a GraphModule around it reserves `graph`
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.network(*inputs)
 
 
 class _NamedSqueezes(TorchFunctionMode):

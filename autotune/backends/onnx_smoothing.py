@@ -13,7 +13,7 @@ import torch
 
 from autotune.backends.onnx_graph import name_nodes, only_reader
 from autotune.compress.balance import balancing_scales
-from autotune.runtime.feeds import Feed
+from autotune.runtime.manifest import Feed
 
 LEAST_GAIN = 1.5  # in the step of an activation; less is not worth a multiplication
 

@@ -1,55 +1,103 @@
-"""ONNX Runtime on the CPU: fp32, dynamic and static int8, and int4 weights."""
+"""ONNX Runtime: fp32, dynamic and static int8 and int4 weights on the CPU; CUDA and TensorRT."""
 
-from pathlib import Path
+import copy
+from dataclasses import replace
 from typing import Any
 
+from autotune.backends import sparing
 from autotune.backends.base import Build, Step
-from autotune.host.hardware import Hardware
-from autotune.recipe import INT4_BLOCK, Recipe
+from autotune.host.hardware import Hardware, is_installed
+from autotune.recipe import INT4_BLOCK, Option, Quantization, Recipe
 from autotune.runtime.cpu import int8_can_saturate
+from autotune.runtime.manifest import ANY_SIZE, Settings
+from autotune.storage import copy_files, write_json
 from autotune.workload.bundle import Facts
 
 _MATRIX_PRODUCTS = ["MatMul", "Gemm"]
-_OPSET_WITH_ATTENTION = 23
+_OPSET_WITH_ATTENTION, _OPSET_WITH_CHANNEL_SCALES = 23, 13
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level
+_CALIBRATIONS = {"entropy": "Entropy", "percentile": "Percentile"}
+_QUANTIZER_OPTIONS = {"per-tensor", *_CALIBRATIONS}
+_HISTOGRAM_ROWS = 32  # whose activations are all held at once
 
 
 class OnnxRuntime:
     name = "onnxruntime"
+    quantizations: tuple[Quantization, ...] = ("none", "dynamic", "smoothed", "static", "int4")
+    options: tuple[Option, ...] = (
+        "unoptimised", "extended", "transformer", "per-tensor", "entropy", "percentile", "tensorrt",
+        "parts",
+    )  # fmt: skip
 
-    def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
-        if hardware.gpu or recipe.precision != "fp32" or recipe.quantization == "fp8":
-            return None
-        if recipe.quantization in ("dynamic", "smoothed", "int4") and not facts.linear_share:
-            return None
-        # Unfused, a statically quantized graph converts back and computes in float.
-        return None if recipe.quantization == "static" and not recipe.fusion else recipe
+    def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | str:
+        options, quantization = set(recipe.options), recipe.quantization
+        if options & {"extended" if not recipe.fusion else "unoptimised"}:
+            return "is a level of the other `fusion`"
+        if "transformer" in options and facts.form == "module" and "layer norm" not in facts.layers:
+            return "needs a transformer"
+        if "transformer" in options and (quantization == "static" or recipe.spared):
+            return "hides the layers that static or mixed int8 chooses among"
+        if len(options & _CALIBRATIONS.keys()) > (quantization == "static"):
+            return "is a calibration of static int8"
+        if ("per-tensor" in options or recipe.spared) and quantization in ("none", "int4"):
+            return "needs int8"
+        if hardware.gpu:
+            return _on_gpu(recipe, hardware)
+        if "tensorrt" in options:
+            return "needs a GPU"
+        if recipe.precision != "fp32":
+            return "ONNX Runtime computes floats in fp32 on the CPU"
+        if quantization == "static" and not recipe.fusion:
+            return "unfused, static int8 converts back and computes in float"
+        return recipe
 
     def steps(self, recipe: Recipe) -> list[Step]:
+        chosen = (
+            recipe.spared,
+            tuple(each for each in recipe.options if each in _QUANTIZER_OPTIONS),
+        )
         quantize = {
             "none": [],
-            "dynamic": [Step(quantize_dynamic, (False,))],
-            "smoothed": [Step(quantize_dynamic, (True,))],
-            "static": [Step(quantize_static)],
+            "dynamic": [Step(quantize_dynamic, (False, *chosen))],
+            "smoothed": [Step(quantize_dynamic, (True, *chosen))],
+            "static": [Step(quantize_static, chosen)],
             "int4": [Step(quantize_weights)],
         }
-        return [Step(export), *quantize[recipe.quantization]]
+        steps = [Step(export), *([Step(fuse)] if "transformer" in recipe.options else [])]
+        steps += [*sparing.steps(recipe), *quantize[recipe.quantization]]
+        if "tensorrt" in recipe.options:
+            return [*steps, Step(build_engines, (recipe.precision == "fp16", recipe.batch_size))]
+        return [*steps, Step(halve)] if recipe.precision == "fp16" else steps
 
-    def packages(self, artifact: Path) -> list[str]:
-        return ["onnxruntime"]
+    def package(self) -> str:
+        return "onnxruntime-gpu" if is_installed("onnxruntime-gpu") else "onnxruntime"
+
+
+def _on_gpu(recipe: Recipe, hardware: Hardware) -> Recipe | str:
+    if not is_installed("onnxruntime-gpu"):
+        return "needs onnxruntime-gpu in place of onnxruntime"
+    if recipe.quantization != "none" or recipe.precision == "bf16":
+        return "ONNX Runtime computes in fp32, TF32 or fp16 on a GPU"
+    if not hardware.computes_in(recipe.precision):
+        return "needs a newer GPU"
+    return replace(recipe, launch="plain", streams=None)
 
 
 def export(build: Build) -> None:
+    if build.bundle.facts.form == "onnx":
+        copy_files(build.source, build.target)
+        return
+
     import torch
 
     from autotune.backends import modules, onnx_graph
-    from autotune.runtime.onnxruntime_engine import MODEL_FILE, input_name
+    from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
     program = modules.export(build, modules.load_module(build.source))
     attends = any("scaled_dot_product" in str(node.target) for node in program.graph.nodes)
     exported = torch.onnx.export(
         program,
-        input_names=[input_name(at) for at in range(len(build.bundle.interface.inputs))],
+        input_names=[f"input_{at}" for at in range(len(build.bundle.interface.inputs))],
         opset_version=_OPSET_WITH_ATTENTION if attends else None,
         verbose=False,
     )
@@ -58,33 +106,103 @@ def export(build: Build) -> None:
     exported.save(build.target / MODEL_FILE, external_data=True)
 
 
-def quantize_dynamic(build: Build, smoothed: bool) -> None:
+def fuse(build: Build) -> None:
+    """The fusions of ONNX Runtime's transformer optimizer, beyond those of a session."""
+    from onnxruntime.transformers import fusion_options, optimizer
+
+    options = fusion_options.FusionOptions("bert")
+    options.enable_embed_layer_norm = False  # it takes the mask from ONNX's own Attention
+    model = _read(build, int8_tables=False, shapes=True)
+    inputs = copy.deepcopy(list(model.graph.input))
+    fused = optimizer.optimize_model(model, optimization_options=options, opt_level=0)
+    del fused.model.graph.input[:]  # it drops those that nothing reads, which are still fed
+    fused.model.graph.input.extend(inputs)
+    if not any(fused.get_fused_operator_statistics().values()):
+        raise ValueError("the transformer optimizer finds nothing to fuse")
+    if all(each.domain != "com.microsoft" for each in fused.model.opset_import):
+        fused.model.opset_import.add(domain="com.microsoft", version=1)
+    fused.topological_sort()
+    _save(fused.model, build)
+
+
+def halve(build: Build) -> None:
+    from onnxruntime.transformers import float16, onnx_model
+
+    from autotune.backends import modules
+
+    if build.bundle.facts.form == "module":
+        modules.require_range(build, modules.load_module(build.eager), "fp16")
+    model = _read(build, int8_tables=False, shapes=True)
+    halved = onnx_model.OnnxModel(float16.convert_float_to_float16(model, keep_io_types=True))
+    halved.topological_sort()
+    _save(halved.model, build)
+
+
+def build_engines(build: Build, fp16: bool, rows: int) -> None:
+    """TensorRT's, for every shape that a call can have, so that serving builds none."""
+    import onnx_ir
+
+    from autotune.runtime.onnxruntime_engine import MODEL_FILE, TENSORRT_FILE, Engine
+
+    bundle, feed = build.bundle, build.bundle.example_feed()
+    if not bundle.longest_text and any(each.varies for each in bundle.interface.inputs):
+        raise ValueError("TensorRT needs a largest size, which these inputs lack")
+    copy_files(build.source, build.target)
+    names = [each.name for each in onnx_ir.load(build.source / MODEL_FILE).graph.inputs]
+    ends = {"min": (1, 1), "opt": (rows, feed[0].shape[-1]), "max": (rows, bundle.longest_text)}
+    options: dict[str, Any] = {"trt_fp16_enable": fp16}
+    for end, sizes in ends.items():
+        shapes = [
+            "x".join(
+                str(sizes[axis > 0] if size == ANY_SIZE else size)
+                for axis, size in enumerate(shape)
+            )
+            for shape in bundle.interface.input_shapes
+        ]
+        options[f"trt_profile_{end}_shapes"] = ",".join(map("{}:{}".format, names, shapes))
+    write_json(build.target / TENSORRT_FILE, options)
+    Engine(build.target, Settings(device="cuda", fusion=True), bundle.interface)
+
+
+def quantize_dynamic(build: Build, smoothed: bool, spared: float, options: tuple[str, ...]) -> None:
     from onnxruntime import quantization
 
     quantization.quantize_dynamic(
-        **_quantizer_arguments(build, smoothed), op_types_to_quantize=_MATRIX_PRODUCTS
+        **_quantizer_arguments(build, spared, options, smoothed),
+        op_types_to_quantize=_MATRIX_PRODUCTS,
     )
 
 
-def quantize_static(build: Build) -> None:
+def quantize_static(build: Build, spared: float, options: tuple[str, ...]) -> None:
     from onnxruntime import quantization
 
-    from autotune.runtime.onnxruntime_engine import input_name
-
-    feeds = iter(build.bundle.calibration_feeds())
+    arguments = _quantizer_arguments(build, spared, options)
+    names = [each.name for each in arguments["model_input"].graph.input]
+    method = next((_CALIBRATIONS[each] for each in options if each in _CALIBRATIONS), "MinMax")
+    feeds = build.bundle.calibration_feeds()
+    remaining = iter(feeds if method == "MinMax" else _of_one_shape(build))
 
     class Calibration(quantization.CalibrationDataReader):
         def get_next(self) -> dict[str, Any] | None:
-            return {input_name(at): array for at, array in enumerate(next(feeds, []))} or None
+            return dict(zip(names, next(remaining, []), strict=False)) or None
 
     # Between a transformer's matrix products lie outliers and masks that int8 cannot hold.
     linear = build.bundle.facts.mostly_linear
     quantization.quantize_static(
-        **_quantizer_arguments(build),
+        **arguments,
         calibration_data_reader=Calibration(),
+        calibrate_method=quantization.CalibrationMethod[method],
         activation_type=quantization.QuantType.QUInt8,
         op_types_to_quantize=[*_MATRIX_PRODUCTS, "Conv"] if linear else None,
     )
+
+
+def _of_one_shape(build: Build) -> list[Any]:
+    """One batch, since the calibrators that make histograms stack all of their feeds."""
+    feeds = build.bundle.calibration_feeds(batch_size=_HISTOGRAM_ROWS)
+    middle = feeds[len(feeds) // 2]
+    alike = [e for e in feeds if e[0].shape == middle[0].shape]
+    return alike[: max(1, _HISTOGRAM_ROWS // len(middle[0]))]
 
 
 def quantize_weights(build: Build) -> None:
@@ -102,13 +220,21 @@ def quantize_weights(build: Build) -> None:
     quantizer.model.save_model_to_file(str(build.target / MODEL_FILE), True)
 
 
-def _read(build: Build, int8_tables: bool = True, smoothed: bool = False) -> Any:
+def _read(
+    build: Build, int8_tables: bool = True, smoothed: bool = False, shapes: bool = False
+) -> Any:
+    import onnx
     import onnx_ir
 
     from autotune.backends import onnx_graph
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
     graph = onnx_ir.external_data.load_to_model(onnx_ir.load(build.source / MODEL_FILE))
+    if graph.opset_imports[""] < _OPSET_WITH_CHANNEL_SCALES:
+        newer = onnx.version_converter.convert_version(
+            onnx_ir.to_proto(graph), _OPSET_WITH_CHANNEL_SCALES
+        )
+        graph = onnx_ir.from_proto(newer)
     if smoothed:
         from autotune.backends import onnx_smoothing  # which imports torch
 
@@ -116,21 +242,51 @@ def _read(build: Build, int8_tables: bool = True, smoothed: bool = False) -> Any
     if int8_tables:
         onnx_graph.quantize_tables(graph)
     model = onnx_ir.to_proto(graph)
-    # The quantizer transposes Gemm weights, after which the exporter's shapes contradict them.
-    del model.graph.value_info[:]
+    if not shapes:  # the quantizer transposes Gemm weights, which these would then contradict
+        del model.graph.value_info[:]
     return model
 
 
-def _quantizer_arguments(build: Build, smoothed: bool = False) -> dict[str, Any]:
+def _save(model: Any, build: Build) -> None:
     import onnx
 
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
+    onnx.save(
+        model, build.target / MODEL_FILE, save_as_external_data=True, location=f"{MODEL_FILE}.data"
+    )
+
+
+def _quantizer_arguments(
+    build: Build, spared: float, options: tuple[str, ...], smoothed: bool = False
+) -> dict[str, Any]:
+    import onnx
+
+    from autotune.runtime.onnxruntime_engine import MODEL_FILE
+
+    model = _read(build, smoothed=smoothed)
     return {
-        "model_input": _read(build, smoothed=smoothed),
+        "model_input": model,
         "model_output": build.target / MODEL_FILE,
         "use_external_data_format": True,  # mapped when it loads, and not read into a copy
-        "per_channel": True,
+        "per_channel": "per-tensor" not in options,
         "reduce_range": int8_can_saturate(),
+        "nodes_to_exclude": _nodes_of(model, sparing.split(build.source, spared)[0])
+        if spared
+        else [],
         "extra_options": {"MatMulConstBOnly": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
     }
+
+
+def _nodes_of(model: Any, layers: list[str]) -> list[str]:
+    weights = {f"{each}.weight" for each in layers}  # a folded BatchNorm leaves its own scope
+
+    def is_spared(node: Any) -> bool:
+        notes = [e.value for e in node.metadata_props if e.key == "pkg.torch.onnx.name_scopes"]
+        in_scope = any(repr(layer) in note for layer in layers for note in notes)
+        return in_scope or not weights.isdisjoint(node.input)
+
+    names = [node.name for node in model.graph.node if is_spared(node)]
+    if not names:
+        raise ValueError("the graph does not show which nodes the spared layers became")
+    return [*names, *(f"{name}_MatMul" for name in names)]  # the quantizer's name for a Gemm

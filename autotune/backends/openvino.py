@@ -1,16 +1,17 @@
 """OpenVINO on the CPU: the CPU's float types, int8 and int4 weights, and NNCF's static int8."""
 
+import contextlib
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from autotune.backends import sparing
 from autotune.backends.base import Build, Step
 from autotune.host.hardware import Hardware
-from autotune.recipe import INT4_BLOCK, Recipe
+from autotune.recipe import INT4_BLOCK, Option, Quantization, Recipe
 from autotune.runtime.cpu import int8_can_saturate
-from autotune.runtime.feeds import Feed
+from autotune.runtime.manifest import Feed
 from autotune.workload.bundle import Facts
 from autotune.workload.metrics import Outputs, drift
 
@@ -22,17 +23,18 @@ _GOOD_DRIFT, _CHECKED_FEEDS = 0.15, 3
 
 class OpenVino:
     name = "openvino"
+    quantizations: tuple[Quantization, ...] = ("none", "dynamic", "static", "int4")
+    options: tuple[Option, ...] = ("parts",)
 
-    def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | None:
-        if hardware.gpu or not hardware.computes_in(recipe.precision):
-            return None
-        if recipe.quantization in ("smoothed", "fp8"):
-            return None
-        # Activations are quantized on the fly only in fp32, and only for matrix products.
-        if recipe.quantization in ("dynamic", "int4") and (
-            recipe.precision != "fp32" or not facts.linear_share
-        ):
-            return None
+    def adapt(self, recipe: Recipe, hardware: Hardware, facts: Facts) -> Recipe | str:
+        if hardware.gpu:
+            return "OpenVINO runs on the CPU"
+        if not hardware.computes_in(recipe.precision):
+            return f"needs a CPU with {recipe.precision}"
+        if recipe.quantization in ("dynamic", "int4") and recipe.precision != "fp32":
+            return "OpenVINO quantizes activations on the fly only in fp32"
+        if recipe.spared and recipe.quantization != "static":
+            return "OpenVINO spares layers only from static int8"
         return replace(recipe, fusion=None)
 
     def steps(self, recipe: Recipe) -> list[Step]:
@@ -40,24 +42,37 @@ class OpenVino:
             "none": [],
             "dynamic": [Step(compress_weights, (8,))],
             "int4": [Step(compress_weights, (4,))],
-            "static": [Step(quantize_static)],
+            "static": [Step(quantize_static, (recipe.spared,))],
         }
-        return [Step(convert), *quantize[recipe.quantization]]
+        converting = Step(convert, (True,)) if recipe.spared else Step(convert)
+        return [converting, *sparing.steps(recipe), *quantize[recipe.quantization]]
 
-    def packages(self, artifact: Path) -> list[str]:
-        return ["openvino"]
+    def package(self) -> str:
+        return "openvino"
 
 
-def convert(build: Build) -> None:
-    """From a trace and not from ONNX, which would lose fused attention."""
+def convert(build: Build, folded: bool = False) -> None:
+    """A module from a trace and not from ONNX, which would lose fused attention.
+
+    Where OpenVINO folds a BatchNorm itself, the convolution loses the name that it is spared by.
+    """
     import openvino
 
-    from autotune.backends import modules
+    shapes = list(map(openvino.PartialShape, build.bundle.interface.input_shapes))
+    if build.bundle.facts.form == "onnx":
+        from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
-    module = modules.load_module(build.source)
-    modules.require_traceable(build, module)
-    example = modules.example(build)
-    shapes = [openvino.PartialShape([-1, *each.shape]) for each in build.bundle.interface.inputs]
+        _save(openvino.convert_model(build.source / MODEL_FILE, input=shapes), build)
+        return
+
+    from autotune.backends import modules
+    from autotune.compress.folding import fold
+
+    module, example = modules.load_module(build.source), modules.example(build)
+    program = modules.require_traceable(build, module)
+    if folded:
+        with contextlib.suppress(ValueError):  # there is none to fold
+            module = fold(module, program)
     _save(
         openvino.convert_model(modules.trace(module, example), example_input=example, input=shapes),
         build,
@@ -77,17 +92,18 @@ def compress_weights(build: Build, bits: int) -> None:
     _save(nncf.compress_weights(_read(build), **options), build)
 
 
-def quantize_static(build: Build) -> None:
+def quantize_static(build: Build, spared: float) -> None:
+    kept = _nodes_of(_read(build), sparing.split(build.source, spared)[0]) if spared else []
     # NNCF takes the mean of each feed's extremes, so single rows would have half of them clipped.
     feeds = build.bundle.calibration_feeds(batch_size=8)
     operations = {operation.get_type_name() for operation in _read(build).get_ops()}
     if "ScaledDotProductAttention" not in operations and not {"Softmax", "MVN"} <= operations:
-        _save(_quantized(_read(build), feeds, smoothing=None), build)
+        _save(_quantized(_read(build), feeds, None, kept), build)
         return
     checks, drifts = feeds[:: -(-len(feeds) // _CHECKED_FEEDS)], []
     expected = _outputs(_read(build), checks)
     for smoothing in _TEXT_SMOOTHINGS[:: 1 if build.bundle.interface.text else -1]:
-        model = _quantized(_read(build), feeds, smoothing)
+        model = _quantized(_read(build), feeds, smoothing, kept)
         drifts.append(drift(_outputs(model, checks), expected))
         if drifts[-1] <= min(drifts):
             _save(model, build)
@@ -95,7 +111,7 @@ def quantize_static(build: Build) -> None:
             break
 
 
-def _quantized(model: Any, feeds: list[Feed], smoothing: float | None) -> Any:
+def _quantized(model: Any, feeds: list[Feed], smoothing: float | None, kept: list[str]) -> Any:
     """With `smoothing`, as a transformer."""
     import nncf
 
@@ -106,7 +122,7 @@ def _quantized(model: Any, feeds: list[Feed], smoothing: float | None) -> Any:
         subset_size=len(feeds),
         preset=nncf.QuantizationPreset.MIXED,
         model_type=nncf.ModelType.TRANSFORMER if smoothing else None,
-        ignored_scope=nncf.Scope(names=_token_products(model) if smoothing else []),
+        ignored_scope=nncf.Scope(names=[*kept, *(_token_products(model) if smoothing else [])]),
         advanced_parameters=nncf.AdvancedQuantizationParameters(
             overflow_fix=overflow_fix,
             smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=smoothing or -1),
@@ -120,9 +136,27 @@ def _outputs(model: Any, feeds: list[Feed]) -> Outputs:
     compiled = openvino.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     by_output = zip(*(compiled(feed).to_tuple() for feed in feeds), strict=True)
     return {
-        str(at): np.concatenate([each.reshape(-1, *each.shape[1:][-1:]) for each in pieces])
+        str(at): np.concatenate([each.reshape(-1, *_common_width(pieces)) for each in pieces])
         for at, pieces in enumerate(by_output)
     }
+
+
+def _common_width(arrays: tuple[np.ndarray, ...]) -> tuple[int, ...]:
+    widths = {each.shape[1:][-1:] for each in arrays}
+    return widths.pop() if len(widths) == 1 else ()
+
+
+def _nodes_of(model: Any, layers: list[str]) -> list[str]:
+    scopes = tuple(f"__module.{name}/" for name in layers)
+    names = [
+        node.get_friendly_name()
+        for node in model.get_ops()
+        if node.get_type_name().endswith(("MatMul", "Convolution"))
+        and node.get_friendly_name().startswith(scopes)
+    ]
+    if not names:
+        raise ValueError("the graph does not show which nodes the spared layers became")
+    return names
 
 
 def _token_products(model: Any) -> list[str]:

@@ -1,19 +1,15 @@
 """The commands. Each imports what it needs when it runs, so that help and errors come quickly."""
 
 import json
-import signal
 import sys
 import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from autotune import __version__
-from autotune.errors import InputError, summarise
+from autotune.cli.exits import ended_after, exit_status
 from autotune.state import State
 
 _STARTED = time.monotonic()
@@ -30,6 +26,26 @@ app = typer.Typer(
 
 def _option(text: str) -> typer.models.OptionInfo:
     return typer.Option(help=text, show_default=False)
+
+
+ConfigFile = Annotated[
+    Path | None, typer.Argument(help="Default: ./autotune.yaml", show_default=False)
+]
+Model = Annotated[
+    str | None,
+    _option(
+        "hf:ID_OR_FOLDER, timm:NAME, file.py:function, an MLflow URI, a .pt2 or an .onnx file."
+    ),
+]
+Data = Annotated[
+    str | None, _option("A table, image folder, .txt, .npz, COCO .json or file.py:function.")
+]
+Label = Annotated[str | None, _option("The column or array that holds the labels.")]
+Inputs = Annotated[list[str] | None, _option("The column that holds the input. Twice for a pair.")]
+_LATEST = "The search's name. Default: the latest in this folder."
+Search = Annotated[str | None, typer.Argument(help=_LATEST, show_default=False)]
+SearchOption = Annotated[str | None, _option(_LATEST)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -49,37 +65,31 @@ def _main(
 
 @app.command()
 def search(
-    config: Annotated[
-        Path | None, typer.Argument(help="Default: ./autotune.yaml", show_default=False)
-    ] = None,
+    config: ConfigFile = None,
     budget: Annotated[str, typer.Option(help="Wall-clock time: 90s, 10m, 4h, 1h30m.")] = "1h",
-    model: Annotated[str | None, _option("hf:ID_OR_FOLDER, timm:NAME or file.py:function.")] = None,
-    data: Annotated[str | None, _option("A table, image folder, .npz or file.py:function.")] = None,
+    model: Model = None,
+    data: Data = None,
     unlabelled: Annotated[
         str | None, _option("More inputs, so that the gate gets every label.")
     ] = None,
-    label: Annotated[str | None, _option("The column or array that holds the labels.")] = None,
-    inputs: Annotated[str | None, _option("The column that holds the input.")] = None,
+    label: Label = None,
+    inputs: Inputs = None,
     name: Annotated[str | None, _option("Of the experiment and the registered model.")] = None,
     objective: Annotated[str | None, _option("latency (default), throughput or memory.")] = None,
     space: Annotated[str | None, _option("default, quick, lossless or a .yaml file.")] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the result as one JSON object.")
-    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Search within the budget, and promote the best variant that passes the gate."""
     flags = {
         "model": model, "data": data, "unlabelled": unlabelled, "label": label, "inputs": inputs,
         "name": name, "objective": objective, "space": space,
     }  # fmt: skip
-    with _exit_status("Stopped. The same command resumes the search."):
+    with exit_status("Stopped. The same command resumes the search."):
         from autotune.config import load_config
         from autotune.search.budget import Budget, parse_duration
 
         clock = Budget(parse_duration(budget), _STARTED)
-        settings = load_config(
-            config, {key: value for key, value in flags.items() if value is not None}
-        )
+        settings = load_config(config, flags)
 
         from autotune.cli import terminal
         from autotune.cli.display import Display
@@ -88,7 +98,7 @@ def search(
         state = State.here()
         state.create()
         with (
-            _ended_after(clock.left_s + OVERRUN_S),
+            ended_after(clock.left_s + OVERRUN_S),
             terminal.libraries_to(state.log) as console,
             Display(console, clock) as display,
             begin(settings, clock, state) as preparation,
@@ -104,6 +114,107 @@ def search(
 
 
 @app.command()
+def profile(
+    config: ConfigFile = None,
+    model: Model = None,
+    data: Data = None,
+    label: Label = None,
+    inputs: Inputs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where the original's time goes, and the most that a faster model can give."""
+    with exit_status():
+        from autotune.config import load_config
+
+        flags = {"model": model, "data": data, "label": label, "inputs": inputs}
+        settings = load_config(config, flags)
+
+        from autotune.cli import terminal
+        from autotune.cli.profile import print_profile
+        from autotune.search import profiling
+
+        state = State.here()
+        state.create()
+        with terminal.libraries_to(state.log):
+            found = profiling.profile(settings, state)
+        print_profile(found, terminal.console(sys.stderr if as_json else sys.stdout))
+        if as_json:
+            print(
+                json.dumps(
+                    found.profile.as_json() | {"run_id": found.run_id, "trace": str(found.trace)}
+                )
+            )
+
+
+@app.command()
+def status(name: Search = None, as_json: AsJson = False) -> None:
+    """Show whether a search runs, and what leads it."""
+    with exit_status():
+        from autotune.cli import records
+
+        records.print_status(name, as_json)
+
+
+@app.command()
+def trials(name: Search = None, as_json: AsJson = False) -> None:
+    """List a search's trials, each with the reason that it ran."""
+    with exit_status():
+        from autotune.cli import records
+
+        records.print_trials(name, as_json)
+
+
+@app.command()
+def explain(name: Search = None, as_json: AsJson = False) -> None:
+    """Tell what was tried, what was ruled out, and what more data or budget would buy."""
+    with exit_status():
+        from autotune.cli import records
+
+        records.print_explanation(name, as_json)
+
+
+@app.command("try")
+def try_recipe(
+    settings: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=VALUE...", help="Such as runtime=openvino quantization=static"),
+    ],
+    name: SearchOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build, time and score one recipe, as a trial of an earlier search."""
+    with exit_status():
+        from autotune.cli import by_hand
+
+        by_hand.try_recipe(settings, name, as_json)
+
+
+@app.command()
+def promote(
+    trial: Annotated[int, typer.Argument(min=0, help="Its number in `autotune trials`.")],
+    name: SearchOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take one trial through the gate. It need not beat the champion."""
+    with exit_status():
+        from autotune.cli import by_hand
+
+        by_hand.promote(trial, name, as_json)
+
+
+@app.command()
+def mcp() -> None:
+    """Serve these commands to a coding agent, over standard input and output."""
+    with exit_status():
+        from autotune.errors import require_extra
+
+        require_extra("mcp", "mcp", needer="This command")
+        from autotune.cli.mcp_server import server
+
+    server.run()
+
+
+@app.command()
 def pull(
     model: Annotated[
         str, typer.Argument(metavar="NAME[@ALIAS]", help="The alias defaults to champion.")
@@ -111,7 +222,7 @@ def pull(
     to: Annotated[Path, _option("A new or empty folder, or one that holds an earlier pull.")],
 ) -> None:
     """Copy a registered model to a folder that mlflow.pyfunc.load_model reads."""
-    with _exit_status():
+    with exit_status():
         from autotune.tracking import store
         from autotune.tracking.registry import Registry
 
@@ -125,7 +236,7 @@ def pull(
 @app.command()
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000) -> None:
     """Open the MLflow UI on this folder's searches."""
-    with _exit_status():
+    with exit_status():
         from autotune.tracking import store
 
         state = State.here()
@@ -135,50 +246,3 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")
             return
         print(f"The MLflow UI is starting at http://127.0.0.1:{port}. Ctrl-C stops it.", flush=True)
         store.become_ui(state, port)
-
-
-@contextmanager
-def _exit_status(when_stopped: str = "Stopped.") -> Iterator[None]:
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, _interrupt)
-    try:
-        yield
-    except InputError as error:
-        _leave(f"Error: {error}", 2)
-    except KeyboardInterrupt:
-        _leave(when_stopped, 1)
-    except (Exception, _Overrun) as error:
-        details = ""
-        if (log := State.here().log).exists():
-            with log.open("a") as file:
-                traceback.print_exc(file=file)
-            details = f"\nDetails are in {log}"
-        _leave(f"Error: {summarise(error)}{details}", 1)
-
-
-def _interrupt(*_: object) -> NoReturn:
-    for stop in (signal.SIGINT, signal.SIGTERM):  # a second one would cut the clean-up short
-        signal.signal(stop, signal.SIG_IGN)
-    raise KeyboardInterrupt
-
-
-def _leave(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
-    raise typer.Exit(status)
-
-
-class _Overrun(BaseException):
-    """Not an Exception, which libraries would catch and retry."""
-
-
-@contextmanager
-def _ended_after(seconds: float) -> Iterator[None]:
-    def overrun(*_: object) -> NoReturn:
-        raise _Overrun("the budget ran out while waiting for MLflow, Ray or the disk")
-
-    signal.signal(signal.SIGALRM, overrun)
-    signal.setitimer(signal.ITIMER_REAL, max(seconds, 1))
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)

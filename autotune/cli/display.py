@@ -7,6 +7,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from autotune.phrases import figure
 from autotune.recipe import Recipe
 from autotune.search.budget import Budget, format_duration
 from autotune.search.progress import Progress
@@ -57,10 +58,11 @@ class Display(Progress):
 
     def finished(self, number: int, result: Result) -> None:
         found = f"{result.recipe} failed: {result.failure.cause}" if result.failure else ""
-        if result.measurement and result.quality:
-            found = f"{result.measurement.timing.ms_per_row:9.3g} ms a row  keeps {result.quality.kept:7.2%}"
-            found += f"  {result.recipe}"
-        self._line(f"{number:3} {found}", "dim" if result.failure else "")
+        if result.measurement and not result.failure:
+            kept = f"keeps {result.quality.kept:7.2%}" if result.quality else "not scored   "
+            ms = figure(result.measurement.timing.ms_per_row)
+            found = f"{ms:>9} ms a row  {kept}  {result.recipe}"
+        self._line(f"{number:3} {found}", "" if result.quality else "dim")
 
     def _line(self, text: str, style: str = "") -> None:
         left = (

@@ -4,6 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from autotune.phrases import counted, figure
 from autotune.search.budget import format_duration
 from autotune.search.gate.decision import Approved
 from autotune.search.outcome import Outcome
@@ -17,11 +18,10 @@ def print_summary(outcome: Outcome, console: Console) -> None:
     failed = f", {outcome.failed} failed" if outcome.failed else ""
     ending = "; nothing was left to try" if outcome.exhausted else ""
     console.print(
-        f"\n{outcome.trials} trials in {format_duration(outcome.elapsed_s)}{failed}{ending}."
+        f"\n{counted(outcome.trials, 'trial')} in {format_duration(outcome.elapsed_s)}{failed}{ending}."
     )
     console.print(_front(outcome))
-    for variant, finding in outcome.promotion.decision.findings.items():
-        console.print(f"  {variant}: {finding}", soft_wrap=True)
+    _print_findings(outcome, console)
     console.print()
     for sentence in _verdict(outcome):
         console.print(sentence, style="bold", soft_wrap=True)
@@ -29,6 +29,18 @@ def print_summary(outcome: Outcome, console: Console) -> None:
     if not shared_uri():
         console.print('  mlflow.set_tracking_uri("sqlite:///.autotune/mlflow.db")')
     console.print(f'  model = mlflow.pyfunc.load_model("{outcome.model_uri}")', soft_wrap=True)
+
+
+def print_choice(outcome: Outcome, console: Console) -> None:
+    """Of one trial that was taken through the gate."""
+    _print_findings(outcome, console)
+    for sentence in _verdict(outcome, chosen=True):
+        console.print(sentence, style="bold", soft_wrap=True)
+
+
+def _print_findings(outcome: Outcome, console: Console) -> None:
+    for variant, finding in outcome.promotion.decision.findings.items():
+        console.print(f"  {variant}: {finding}", soft_wrap=True)
 
 
 def _front(outcome: Outcome) -> Table:
@@ -42,7 +54,7 @@ def _front(outcome: Outcome) -> Table:
         speedup = outcome.original.measurement.timing.ms_per_row / ms
         memory_mb = result.measurement.memory_mb
         table.add_row(
-            name, f"{ms:.3g}", f"{speedup:.2f}x", f"{memory_mb:.0f}", f"{result.quality.kept:.2%}"
+            name, figure(ms), f"{speedup:.2f}x", f"{memory_mb:.0f}", f"{result.quality.kept:.2%}"
         )
 
     for result in [each for each in outcome.front if each != outcome.original][:FRONT_ROWS]:
@@ -54,6 +66,7 @@ def _front(outcome: Outcome) -> Table:
 def _departures(winner: Approved) -> list[str]:
     wording = {
         "output_error": "mean error {:.1%}",
+        "box_agreement": "{:.1%} of the boxes agree",
         "top1_agreement": "the same top class on {:.1%} of the rows",
         "worst_class_recall_change": "the worst class's recall {:+.1%}",
     }
@@ -63,12 +76,12 @@ def _departures(winner: Approved) -> list[str]:
         name, tail_ms = list(winner.measurement.timing.percentiles_ms.items())[-1]
         sentences.append(
             f"It passes {rate:.0%} of the holdout's rows to its second stage; its {name} is "
-            f"{tail_ms:.3g} ms."
+            f"{figure(tail_ms)} ms."
         )
     return sentences
 
 
-def _verdict(outcome: Outcome) -> list[str]:
+def _verdict(outcome: Outcome, chosen: bool = False) -> list[str]:
     promotion, decision = outcome.promotion, outcome.promotion.decision
     champion, candidate, winner = promotion.champion, promotion.candidate, decision.winner
     sentences = []
@@ -77,8 +90,8 @@ def _verdict(outcome: Outcome) -> list[str]:
         done = "Promoted" if promotion.promoted else "For your sign-off, `candidate` is"
         sentences.append(
             f"{done} {winner.entrant.recipe} as version {version.number}: {winner.speedup:.2f}x the "
-            f"original's speed ({after.timing.ms_per_row:.3g} ms a row against "
-            f"{before.timing.ms_per_row:.3g}; {after.memory_mb:.0f} MB against {before.memory_mb:.0f}). "
+            f"original's speed ({figure(after.timing.ms_per_row)} ms a row against "
+            f"{figure(before.timing.ms_per_row)}; {after.memory_mb:.0f} MB against {before.memory_mb:.0f}). "
             f"It {winner.verdict.reason}."
         )
         sentences += _departures(winner)
@@ -95,7 +108,7 @@ def _verdict(outcome: Outcome) -> list[str]:
         if champion:
             what = (
                 champion.provenance.recipe
-                if decision.champion_stands or promotion.awaits_sign_off
+                if chosen or decision.champion_stands or promotion.awaits_sign_off
                 else "the original"
             )
             sentences.append(f"The champion is version {champion.number}, {what}.")

@@ -10,13 +10,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from autotune.errors import summarise
 from autotune.host.lock import OutOfTime
 from autotune.recipe import Recipe
-from autotune.trial import Bench, Failure, Quality, Result, run_trial
+from autotune.trial import Bench, Failure, Result, Shortcuts, run_trial
 
 
-def _work(home: str, bench: Bench, recipe: Recipe, known: Quality | None) -> Result | None:
+def _work(home: str, bench: Bench, recipe: Recipe, shortcuts: Shortcuts) -> Result | None:
     os.environ["HOME"] = home  # Ray runs under a private one; models may need the user's
     try:
-        return run_trial(bench, recipe, known)
+        return run_trial(bench, recipe, shortcuts)
     except OutOfTime:
         return None
 
@@ -32,8 +32,8 @@ class Pool:
     def running(self) -> list[Recipe]:
         return list(self._running.values())
 
-    def submit(self, bench: Bench, recipe: Recipe, known: Quality | None) -> None:
-        self._running[self._task.remote(str(Path.home()), bench, recipe, known)] = recipe
+    def submit(self, bench: Bench, recipe: Recipe, shortcuts: Shortcuts) -> None:
+        self._running[self._task.remote(str(Path.home()), bench, recipe, shortcuts)] = recipe
 
     def collect(self, timeout_s: float) -> Result | None:
         """The next trial to end, if one does in time."""

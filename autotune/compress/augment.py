@@ -22,8 +22,13 @@ def lexicon(tokenizer: Any) -> list[str]:
 
 def augment(rows: Any, generator: np.random.Generator, words: Sequence[str] = ()) -> Any:
     """`rows` is what `predict` takes. Texts get some `words`, since a sample lacks most of them."""
-    if isinstance(rows, list):
+    if isinstance(rows, list) and isinstance(rows[0], str):
         return _texts(rows, generator, words)
+    if isinstance(rows, list) and isinstance(rows[0], np.ndarray):  # of several shapes
+        return [augment(row[None], generator)[0] for row in rows]
+    if isinstance(rows, list):
+        sides = (_texts(list(side), generator, words) for side in zip(*rows, strict=True))
+        return list(zip(*sides, strict=True))
     if isinstance(rows, dict):
         return {name: augment(array, generator) for name, array in rows.items()}
     if rows.dtype.kind != "f":

@@ -35,3 +35,29 @@ class Resize:
         if list(images.shape[2:]) == self.size:
             return images
         return nn.functional.interpolate(images, self.size, mode="bilinear")
+
+
+class Cast:
+    """A hook that hands its module floats of one type."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def __call__(self, _: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        return tuple(each.to(self.dtype) if each.is_floating_point() else each for each in inputs)
+
+
+def widen(_: nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
+    return output.float()
+
+
+class Autocast(nn.Module):
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.module = module
+        self.dtype = dtype
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with torch.autocast(inputs[0].device.type, self.dtype):
+            outputs: tuple[torch.Tensor, ...] = self.module(*inputs)
+        return outputs

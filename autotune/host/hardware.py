@@ -1,6 +1,7 @@
 """The hardware and library versions that a measurement belongs to."""
 
 import contextlib
+import functools
 import math
 import os
 import platform
@@ -20,7 +21,7 @@ _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 _FP16_FLAGS = {"avx512_fp16", "amx_fp16", "asimdhp"}
 _LIBRARIES = (
     "torch", "onnx", "onnxscript", "onnxruntime", "openvino", "nncf", "torch-pruning", "numpy",
-    "transformers", "sentence-transformers", "tokenizers", "timm",
+    "transformers", "sentence-transformers", "tokenizers", "timm", "torchao", "onnxruntime-gpu",
 )  # fmt: skip
 _LEAST_CAPABILITY = {"bf16": (8, 0), "tf32": (8, 0), "fp8": (8, 9)}
 BUSY_GPU_MEMORY_MB = 2000  # more than our own probe and a desktop use
@@ -54,6 +55,15 @@ class Hardware:
     def vnni(self) -> bool:
         return not VNNI_FLAGS.isdisjoint(self.flags)
 
+    @property
+    def has_int8(self) -> bool:
+        """Whether the CPU multiplies int8 in one step. Arm's servers, which list no AVX, all do."""
+        return self.vnni or "avx2" not in self.flags
+
+    @property
+    def amx(self) -> bool:
+        return "amx_bf16" in self.flags
+
     def computes_in(self, precision: str) -> bool:
         """Whether the target has instructions for this precision."""
         if self.gpu:
@@ -86,6 +96,17 @@ def detect_hardware(
         gpu_memory_mb=gpu_memory_mb,
         trainer=gpu,
     )
+
+
+@functools.cache
+def is_installed(distribution: str) -> bool:
+    return any(True for _ in metadata.distributions(name=distribution))
+
+
+@functools.cache
+def has_compiler() -> bool:
+    """The one that Inductor calls."""
+    return shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
 def library_versions() -> dict[str, str]:

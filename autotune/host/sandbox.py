@@ -85,7 +85,7 @@ class Sandbox:
         self.close()
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        self.start(function, *arguments)
+        self._send("call", function, arguments)
         result: Result = self.wait()
         return result
 
@@ -93,7 +93,7 @@ class Sandbox:
         self, factory: Callable[..., Any], *arguments: Any, timeout_s: float = math.inf
     ) -> None:
         """Make an object that stays in the sandbox, for `ask`."""
-        self._send("host", factory, arguments)
+        self.start_hosting(factory, *arguments)
         self.wait(timeout_s)
 
     def ask(
@@ -103,9 +103,9 @@ class Sandbox:
         result: Result = self.wait(timeout_s)
         return result
 
-    def start(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """Begin a call whose result `wait` returns."""
-        self._send("call", function, arguments)
+    def start_hosting(self, factory: Callable[..., Any], *arguments: Any) -> None:
+        """Begin a `host` that `wait` ends."""
+        self._send("host", factory, arguments)
 
     def has_answered(self) -> bool:
         return self._connection.poll()

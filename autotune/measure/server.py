@@ -4,13 +4,16 @@ import importlib
 import os
 import random
 import re
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from autotune.measure.timing import Stint, Timing, time_calls
@@ -35,19 +38,31 @@ class Measurement:
 
 
 class Server:
-    def __init__(self, load: Callable[[], Any], rows: Part, rows_per_call: int) -> None:
+    def __init__(
+        self,
+        load: Callable[[], Any],
+        rows: Part,
+        rows_per_call: int,
+        watched_gpu: str | None = None,
+    ) -> None:
         """`load` gives anything with a `predict`. Its requests are made from `rows`."""
+        self._watched_gpu, self._gpu_growth_mb = watched_gpu, 0.0
         self._rows_per_call = rows_per_call
         self._requests, self._fetch = _requests(rows, rows_per_call)
-        started = time.perf_counter()
-        self._model = load()
-        self._predict = self._model.predict
-        self._predict(self._fetch(self._requests[0]))
-        # Loading pauses for others' timings; CPU time is the cap that a pause cannot inflate.
-        self._cold_start_ms = min(time.perf_counter() - started, time.process_time()) * 1000
+        with self._watching_gpu():
+            started = time.perf_counter()
+            model = load()
+            self._predict = model.predict
+            self._predict(self._fetch(self._requests[0]))
+            # Loading pauses for others' timings; CPU time is the cap that a pause cannot inflate.
+            self._cold_start_ms = min(time.perf_counter() - started, time.process_time()) * 1000
+        self._model = model.get_raw_model() if hasattr(model, "get_raw_model") else model
 
-    def outputs(self, part: Part, rows_per_call: int | None = None) -> Outputs:
-        return part.collect(self._predict, rows_per_call or self._rows_per_call)
+    def outputs(
+        self, part: Part, rows_per_call: int | None = None, span: range | None = None
+    ) -> Outputs:
+        predict = getattr(self._model, "scored_instead", None) or self._predict
+        return part.collect(predict, rows_per_call or self._rows_per_call, span)
 
     def time(self, stint: Stint, position: float = 0.0) -> list[float]:
         """Start `position` of the way through the requests."""
@@ -58,13 +73,14 @@ class Server:
     def warm_up(self, seconds: float) -> None:
         """On texts of all lengths, since a runtime may prepare a kernel for each."""
         requests, wanted = self._requests, 1
-        if isinstance(requests[0], list):
-            by_length = sorted(requests, key=lambda texts: sum(map(len, texts)))
+        if isinstance(requests[0], list) and not isinstance(requests[0][0], np.ndarray):
+            by_length = sorted(requests, key=lambda texts: len(str(texts)))
             requests = by_length[:: -(-len(requests) // WARMED_LENGTHS)]
             wanted = len(requests)
             random.Random(0).shuffle(requests)
         stint = Stint(seconds, wanted, max_seconds=3 * seconds, max_calls=1000)
-        time_calls(self._predict, requests, stint, fetch=self._fetch)
+        with self._watching_gpu():
+            time_calls(self._predict, requests, stint, fetch=self._fetch)
         if cascade := getattr(self._model, "cascade", None):
             cascade.rows = cascade.escalated = 0
 
@@ -85,18 +101,34 @@ class Server:
 
     def report(self, calls_ms: list[float], disturbed: bool = False) -> Measurement:
         timing = Timing.of(calls_ms, self._rows_per_call)
-        gpu_mb = _peak_gpu_mb()
+        gpu_mb = _peak_gpu_mb() + self._gpu_growth_mb
         cascade = getattr(self._model, "cascade", None)
         rate = cascade.escalated / cascade.rows if cascade else None
         memory_mb = _peak_resident_mb() + gpu_mb
         return Measurement(timing, memory_mb, self._cold_start_ms, gpu_mb, disturbed, rate)
+
+    @contextmanager
+    def _watching_gpu(self) -> Iterator[None]:
+        before_mb = _used_mb(self._watched_gpu)
+        yield
+        self._gpu_growth_mb += max(_used_mb(self._watched_gpu) - before_mb, 0)
+
+
+def _used_mb(gpu: str | None) -> float:
+    query = [
+        "nvidia-smi",
+        f"--id={gpu}",
+        "--query-gpu=memory.used",
+        "--format=csv,noheader,nounits",
+    ]
+    return float(subprocess.check_output(query)) * 2**20 / 1e6 if gpu else 0.0
 
 
 def _requests(rows: Part, rows_per_call: int) -> tuple[list[Any], Callable[[Any], Any]]:
     """The requests, and what makes one into the argument of `predict`."""
     row = rows.inputs([0])
     arrays = row.values() if isinstance(row, dict) else [row]
-    row_bytes = sum(getattr(array, "nbytes", 1) for array in arrays)
+    row_bytes = sum(getattr(array[0], "nbytes", 1) for array in arrays)
     count = min(len(rows), MAX_REQUEST_ROWS)
     spans = [range(at, at + rows_per_call) for at in range(0, count, rows_per_call)]
     if count * row_bytes > MAX_HELD_BYTES:  # a new Part each time, whose mapping ends with it

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .feeds import Feed
-from .manifest import Escalation
+from .manifest import Escalation, Feed
 
 Engine = Callable[[Feed], list[np.ndarray]]
 _TINY = 1e-30

@@ -1,6 +1,5 @@
 """Ways to launch a model on a GPU. Each returns only when the outputs are on the host."""
 
-import json
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .feeds import Feed
-from .manifest import TOKENIZER_FILE, Interface, Settings
+from .manifest import Feed, Interface, Settings, longest_text
 
 Forward = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 WARM_UP_CALLS = 3  # TorchScript optimises, and libraries allocate, in the first few
@@ -28,11 +26,13 @@ class Launcher:
         self._forward = forward
         self._settings = settings
         self._outputs = interface.outputs
+        unpadded = not interface.text and any(each.varies for each in interface.inputs)
+        if settings.launch in ("graphs", "autotuned") and (unpadded or interface.batch_limits):
+            raise ValueError("its inputs cannot be padded to the few shapes that CUDA graphs need")
         self._padding: list[int] | None = None
         if interface.text:
             self._padding = [interface.text["padding"].get(e.name, 0) for e in interface.inputs]
-            tokenizer = json.loads((folder / TOKENIZER_FILE).read_bytes())
-            self._longest = tokenizer["truncation"]["max_length"]
+            self._longest = longest_text(folder)
         self._lanes: queue.LifoQueue[_Lane] = queue.LifoQueue()
         for _ in range(settings.streams if settings.launch != "plain" else 0):
             self._lanes.put(_Lane())
@@ -78,7 +78,7 @@ class Launcher:
         # Only spare rows are sliced off, since a model may squeeze its only row away.
         results = [array[:rows] for array in graph.results] if rows < shape[0] else graph.results
         return [
-            (array[:, :length] if tensor.per_token else array).copy()
+            (array[:, :length] if tensor.varies else array).copy()
             for array, tensor in zip(results, self._outputs, strict=True)
         ]
 

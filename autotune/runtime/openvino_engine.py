@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import openvino
 
-from .feeds import Feed
-from .manifest import Interface, Settings
+from .manifest import Feed, Interface, Settings
 
 MODEL_FILE = "model.xml"
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
@@ -21,6 +20,8 @@ class Engine:
         self._model = self._core.read_model(folder / MODEL_FILE)
         self._settings = settings
         self._interface = interface
+        varies = any(tensor.varies for tensor in interface.inputs)
+        self._can_be_static = not varies and not interface.batch_limits
         self._compiled = functools.cache(self._compile)
         self._compiling = threading.Lock()
         self._thread = threading.local()
@@ -32,7 +33,7 @@ class Engine:
 
     def _is_static(self, rows: int) -> bool:
         """The tuned size gets a faster fixed-shape graph; any other size a general one."""
-        return rows == self._settings.batch_size and not self._interface.text
+        return rows == self._settings.batch_size and self._can_be_static
 
     def _request(self, static: bool) -> Any:
         """An infer request serves one thread at a time."""

@@ -1,7 +1,5 @@
 """Runs a pickled module or a frozen TorchScript graph."""
 
-import json
-import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,43 +8,27 @@ import numpy as np
 import torch
 
 from .cuda import Launcher
-from .feeds import Feed
-from .manifest import Interface, Settings
+from .manifest import Feed, Interface, Settings
+from .pickles import admit
 
 MODULE_FILE = "module.pt"
 SCRIPT_FILE = "script.pt"
-CODE_FOLDER = "code"
-ENVIRONMENT_FILE = "environment.json"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def python_version() -> str:
-    return f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
 def load_module(folder: Path) -> torch.nn.Module:
-    # The user's classes are pickled by value: bytecode, which one Python version reads.
-    needed = json.loads((folder / ENVIRONMENT_FILE).read_text())["python"]
-    if needed != python_version():
-        raise RuntimeError(f"This eager model needs Python {needed}, not {python_version()}.")
-    if (code := folder / CODE_FOLDER).is_dir() and str(code) not in sys.path:
-        sys.path.append(str(code))  # for imports inside functions
+    admit(folder)
     module: torch.nn.Module = torch.load(folder / MODULE_FILE, weights_only=False)
     return module
 
 
-def to_tensors(feed: Feed, device: str = "cpu", precision: str = "fp32") -> list[torch.Tensor]:
+def to_tensors(feed: Feed, device: str = "cpu") -> list[torch.Tensor]:
     """Copies, since a model may change its inputs in place."""
-    return [_halved(torch.from_numpy(array.copy()).to(device), precision) for array in feed]
+    return [torch.from_numpy(array.copy()).to(device) for array in feed]
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    return _widened(tensor).cpu().numpy()
-
-
-def _halved(tensor: torch.Tensor, precision: str) -> torch.Tensor:
-    halves = precision in DTYPES and tensor.is_floating_point()
-    return tensor.to(DTYPES[precision]) if halves else tensor
+    return _widened(tensor).numpy(force=True)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -62,24 +44,28 @@ class Engine:
                 "For a CPU, run the search with `target: cpu`."
             )
         torch.set_num_threads(settings.threads)
-        self._precision = settings.precision
         with warnings.catch_warnings(action="ignore"):  # TorchScript and int8 deprecations
-            self._module = self.load(folder, settings)
+            self.module = self.load(folder, settings)
         self._launcher = Launcher(self._forward, folder, settings, interface) if on_gpu else None
 
     def load(self, folder: Path, settings: Settings) -> Any:
-        if not settings.fusion:
-            return load_module(folder).to(settings.device)
-        module = torch.jit.load(folder / SCRIPT_FILE, map_location=settings.device)
-        # After loading, since its result may not reload.
-        return module if settings.precision in DTYPES else torch.jit.optimize_for_inference(module)
+        if settings.fusion:
+            script = torch.jit.load(folder / SCRIPT_FILE, map_location=settings.device)
+            # After loading, since its result may not reload.
+            halved = settings.precision in DTYPES
+            return script if halved else torch.jit.optimize_for_inference(script)
+        module = load_module(folder).to(settings.device)
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.Linear) and getattr(layer, "two_of_four", False):
+                packed = torch.sparse.to_sparse_semi_structured(layer.weight.detach())
+                layer.weight = torch.nn.Parameter(packed, requires_grad=False)
+        return torch.compile(module, dynamic=True) if "compiled" in settings.options else module
 
     def __call__(self, feed: Feed) -> list[np.ndarray]:
         with torch.inference_mode():
             if self._launcher:
                 return self._launcher(feed)
-            return list(map(to_array, self._forward(to_tensors(feed))))
+            return list(map(to_array, self.module(*to_tensors(feed))))
 
     def _forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        outputs = self._module(*(_halved(each, self._precision) for each in inputs))
-        return list(map(_widened, outputs))
+        return list(map(_widened, self.module(*inputs)))

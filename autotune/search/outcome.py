@@ -23,6 +23,7 @@ class Outcome:
     original: Scored
     front: list[Scored]
     promotion: Promotion
+    left_out: dict[str, str]
 
     @property
     def model_uri(self) -> str:
@@ -44,7 +45,8 @@ class Outcome:
         found = {"trials": self.trials, "failed_trials": self.failed, "speedup": self.speedup}
         if winner := self.promotion.decision.winner:
             found |= figures(winner.measurement)
-            found |= {"accuracy": winner.verdict.score, "accuracy_kept": winner.verdict.kept}
+            accuracy = self.facts.scoring.shown(winner.verdict.score)
+            found |= {"accuracy": accuracy, "accuracy_kept": winner.verdict.kept}
             found |= winner.verdict.differences
         return found
 
@@ -60,8 +62,10 @@ class Outcome:
             "rows_needed": decision.candidate and decision.candidate.verdict.rows_needed,
             "metric": self.facts.scoring.metric,
             "holdout_rows": self.facts.rows["holdout"],
-            "original": figures(decision.original) | {"accuracy": self.facts.original_score},
+            "original": figures(decision.original)
+            | {"accuracy": self.facts.scoring.shown(self.facts.original_score)},
             "gate": decision.findings,
+            "refused": decision.refused,
             "front": [
                 {
                     "recipe": each.recipe.settings(),
@@ -70,6 +74,7 @@ class Outcome:
                 }
                 for each in self.front
             ],
+            "left_out": self.left_out,
             "exhausted": self.exhausted,
             "elapsed_s": self.elapsed_s,
             "study": self.study,
@@ -83,5 +88,6 @@ def _version(version: Version | None) -> dict[str, Any] | None:
     return {
         "version": version.number,
         "recipe": version.provenance.recipe.settings(),
+        "label": str(version.provenance.recipe),
         "speedup": version.speedup,
     }

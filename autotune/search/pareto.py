@@ -7,14 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from autotune.agent.standings import lags
 from autotune.goal import Goal
 from autotune.trial import Scored
 
 Point = TypeVar("Point")
 WORTHWHILE_GAIN = 1.03  # over the next safer finalist; less is not worth a step of the walk
 MAX_FINALISTS = 8
-DRIFT_WEIGHT = 0.005  # orders the variants whose decisions all agree with the original's
-SHIFT_WEIGHT = 0.03  # of a change in confidence, which the gate refuses if it is large
 SURPRISE = 0.15  # the chance that a finalist fails for what the search rows did not show
 NEAR_TIE = 1.5  # what noise can do to one short timing
 
@@ -43,13 +42,6 @@ def study_front(results: Sequence[Scored], goal: Goal) -> list[Scored]:
     )
 
 
-def risk(result: Scored) -> float:
-    quality = result.quality
-    drift = quality.drift / (1 + quality.drift)
-    shift = SHIFT_WEIGHT * abs(quality.confidence_shift)
-    return 0.0 if quality.exact else quality.regret() + DRIFT_WEIGHT * drift + shift
-
-
 def finalists(
     results: Sequence[Scored],
     cost: Callable[[Scored], float],
@@ -61,7 +53,7 @@ def finalists(
 
     An exact variant is not counted among the `most`, since it is only a last resort.
     """
-    chain = pareto_front(results, lambda each: (risk(each), cost(each)))
+    chain = pareto_front(results, lambda each: (each.quality.risk, cost(each)))
     chain = [each for each in chain if cost(each) < ceiling]
     while chain:
         gains = [a / b for a, b in itertools.pairwise([ceiling, *map(cost, chain)])]
@@ -70,7 +62,7 @@ def finalists(
             del chain[gains.index(min(gains))]
         elif len(lossy) > most:
             # A finalist's gain counts only if it passes and the next one does not.
-            passing = [*(math.exp(-risk(e) / max(allowed_loss, 1e-6)) for e in chain), 0.0]
+            passing = [*(math.exp(-e.quality.risk / max(allowed_loss, 1e-6)) for e in chain), 0.0]
             worth = {
                 at: (passing[at] - passing[at + 1] + SURPRISE) * math.log(gains[at]) for at in lossy
             }
@@ -82,10 +74,5 @@ def finalists(
 
 def near_ties(results: Sequence[Scored], cost: Callable[[Scored], float]) -> list[Scored]:
     """Those that could be finalists had their timing been luckier, cheapest first."""
-    return [
-        each
-        for each in sorted(results, key=cost)
-        if all(
-            cost(each) <= NEAR_TIE * cost(other) for other in results if risk(other) <= risk(each)
-        )
-    ]
+    ordered = sorted(results, key=cost)
+    return [e for e, lag in zip(ordered, lags(ordered, cost), strict=True) if lag <= NEAR_TIE]

@@ -1,24 +1,30 @@
 """The start of a search. It imports little, so that the workload loads while the rest does."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import filelock
 
 from autotune.backends import cache
-from autotune.config import Config
+from autotune.config import MLFLOW_SCHEMES, Config
 from autotune.errors import InputError
+from autotune.host import lock
 from autotune.host.hardware import Hardware, detect_hardware
 from autotune.host.lock import OutOfTime
 from autotune.host.sandbox import Confines, Sandbox, SandboxError
+from autotune.measure.profile import Profile
 from autotune.search.budget import Budget, format_duration
+from autotune.search.loader import Loader
 from autotune.search.space import Space, load_space
 from autotune.state import State
+from autotune.storage import unfinished_name
 from autotune.workload.bundle import Bundle
 
 USABLE_MEMORY_SHARE = 0.9
+PROFILE_SHARE, MOST_PROFILE_S = 0.005, 3  # of the budget
 
 
 @dataclass
@@ -41,13 +47,30 @@ class Preparation:
     def bundle(self) -> Bundle:
         if self.prepared is None:
             try:
-                with self.sandbox:
-                    self.prepared = Bundle(self.sandbox.wait())
+                with blaming_the_model():
+                    self.sandbox.wait()
+                    self.prepared = Bundle(self.sandbox.ask(Loader.folder))
             except OutOfTime:
                 raise too_short(self.budget) from None
-            except SandboxError as error:
-                raise InputError(f"The model could not be run on its data: {error}") from None
         return self.prepared
+
+    def profile(self, trace: Path) -> Profile:
+        """The last thing that the loaded model is needed for."""
+        seconds = min(PROFILE_SHARE * self.budget.seconds, MOST_PROFILE_S)
+        try:
+            with self.sandbox, lock.exclusive(self.budget.deadline):
+                timeout_s = self.budget.trial_timeout_s
+                return self.sandbox.ask(Loader.profile, seconds, trace, timeout_s=timeout_s)
+        except OutOfTime:
+            raise too_short(self.budget) from None
+
+
+@contextlib.contextmanager
+def blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except SandboxError as error:
+        raise InputError(f"The model could not be run on its data: {error}") from None
 
 
 def too_short(budget: Budget) -> InputError:
@@ -56,10 +79,7 @@ def too_short(budget: Budget) -> InputError:
     )
 
 
-@contextlib.contextmanager
-def begin(config: Config, budget: Budget, state: State) -> Iterator[Preparation]:
-    space = load_space(config.space)
-    _check_files_exist(config)
+def choose_hardware(config: Config, state: State) -> tuple[Hardware, Confines]:
     resources = config.resources
     if resources.gpus == 0 and config.target == "cuda":
         raise InputError("`target: cuda` needs a GPU, but `resources.gpus` is 0.")
@@ -70,9 +90,37 @@ def begin(config: Config, budget: Budget, state: State) -> Iterator[Preparation]
         cores=hardware.cores,
         gpu=hardware.gpu.uuid if hardware.gpu else None,
         memory_mb=USABLE_MEMORY_SHARE * hardware.memory_mb,
-        deadline=budget.deadline,
         log=state.log,
     )
+    return hardware, confines
+
+
+@contextlib.contextmanager
+def gathered(config: Config, state: State) -> Iterator[Path | None]:
+    """Checks the user's files before any download. Gives the model's folder, if MLflow holds it."""
+    functions = (config.metric, config.preprocess, config.postprocess)
+    for reference in (config.model, config.data, config.unlabelled, config.holdout, *functions):
+        if reference and Path(reference).is_absolute():
+            path = Path(reference.rpartition(":")[0] if ".py:" in reference else reference)
+            if not path.exists():
+                raise InputError(f"{path} does not exist.")
+    if not config.model.startswith(MLFLOW_SCHEMES):
+        yield None
+        return
+    from autotune.tracking import store
+
+    with tempfile.TemporaryDirectory(prefix=unfinished_name(), dir=state.cache) as scratch:
+        yield store.download(config.model, state, Path(scratch))
+
+
+@contextlib.contextmanager
+def begin(
+    config: Config, budget: Budget, state: State, sized_for_s: float | None = None
+) -> Iterator[Preparation]:
+    """The rows in use are sized for the budget, or for an earlier search's."""
+    space = load_space(config.space)
+    hardware, confines = choose_hardware(config, state)
+    confines = replace(confines, deadline=budget.deadline)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(filelock.FileLock(state.folder / f"{config.name}.lock", timeout=0))
@@ -82,21 +130,9 @@ def begin(config: Config, budget: Budget, state: State) -> Iterator[Preparation]
             ) from None
         for folder in (state.cache, state.recovered):
             stack.callback(cache.remove_unfinished, folder)
+        downloaded = stack.enter_context(gathered(config, state))
         sandbox = stack.enter_context(Sandbox(confines))
-        sandbox.start(_prepare, config, state.cache, budget.seconds, hardware.target)
+        sandbox.start_hosting(
+            Loader, config, downloaded, hardware.target, state.cache, sized_for_s or budget.seconds
+        )
         yield Preparation(config, budget, state, space, hardware, confines, sandbox)
-
-
-def _check_files_exist(config: Config) -> None:
-    """Before a model is downloaded in vain."""
-    for reference in (config.model, config.data, config.unlabelled, config.holdout, config.metric):
-        if reference and Path(reference).is_absolute():
-            path = Path(reference.rpartition(":")[0] if ".py:" in reference else reference)
-            if not path.exists():
-                raise InputError(f"{path} does not exist.")
-
-
-def _prepare(config: Config, folder: Path, budget_s: float, device: str) -> Path:
-    from autotune.workload.prepare import prepare
-
-    return prepare(config, folder, budget_s, device)

@@ -33,18 +33,25 @@ class Promoter:
     environment: dict[str, str]
 
     def promote(
-        self, results: Sequence[Scored], original: Scored, say: Callable[[str], None]
+        self,
+        results: Sequence[Scored],
+        original: Scored,
+        say: Callable[[str], None],
+        chosen: bool = False,
     ) -> Promotion:
+        """A `chosen` variant need not beat the champion, which stays if it fails."""
         builder = self.examiner.bench.builder
         before = self.registry.champion(builder.hardware.target)
         with tempfile.TemporaryDirectory(
             prefix=unfinished_name(), dir=builder.bundle.folder.parent
         ) as scratch:
             gate = Gate(self.examiner, original, Path(scratch), say)
-            decision = gate.decide(results, self._incumbent(before, Path(scratch, "champion")))
+            incumbent = None if chosen else self._incumbent(before, Path(scratch, "champion"))
+            decision = gate.decide(results, incumbent)
             winner, candidate = decision.winner, decision.candidate
             say("registering")
-            champion = winner or (None if decision.champion_stands else gate.approve_original())
+            stands = chosen or decision.champion_stands
+            champion = winner or (None if stands else gate.approve_original())
             if self.config.promote == "candidate":
                 champion, candidate = None, winner or candidate or champion
             self._retire_stale_candidate()
@@ -102,8 +109,8 @@ class Promoter:
             **figures(approved.measurement),
             "verdict": verdict.status,
             "metric": facts.scoring.metric.rpartition("/")[2],
-            "accuracy": verdict.score,
-            "original_accuracy": verdict.original_score,
+            "accuracy": facts.scoring.shown(verdict.score),
+            "original_accuracy": facts.scoring.shown(verdict.original_score),
             "accuracy_kept": verdict.kept,
             "accuracy_kept_lower_bound": verdict.lower_bound,
             **verdict.differences,

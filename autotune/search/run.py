@@ -5,26 +5,24 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autotune.backends.builder import Builder
+from autotune.agent import memory
+from autotune.agent.advisor import Advisor
+from autotune.agent.allowed import Allowed
+from autotune.agent.planner import Planner
+from autotune.agent.proposal import Proposal
 from autotune.cluster import connection
-from autotune.goal import Goal, search_floor
-from autotune.host.hardware import Hardware, library_versions
-from autotune.search import pareto
-from autotune.search.gate.examiner import Examiner
-from autotune.search.gate.ledger import Ledger
-from autotune.search.gate.schedule import Schedule
+from autotune.host.hardware import Hardware
+from autotune.host.sandbox import SandboxError
+from autotune.measure.profile import TRACE_FILE, Profile
+from autotune.search.dossier import Dossier
 from autotune.search.outcome import Outcome
 from autotune.search.preparation import Preparation, too_short
 from autotune.search.progress import Progress
-from autotune.search.promotion import Promoter
-from autotune.search.space import plan_recipes
-from autotune.search.study import FORMAT, Study
+from autotune.search.session import Session, open_session
 from autotune.search.trials import Trials
-from autotune.storage import digest
-from autotune.tracking import store
+from autotune.tracking import precedents, store
 from autotune.tracking.registry import Registry
-from autotune.tracking.runs import SearchRun
-from autotune.trial import Bench, scored
+from autotune.trial import scored
 from autotune.workload.bundle import Facts
 
 MAX_SLOTS = 4  # timings take turns, so more builds than this would only wait
@@ -33,80 +31,106 @@ BUILD_MEMORY_MB, BUILD_COPIES = 2000, 12  # a build's libraries, and its copies 
 
 def search(preparation: Preparation, progress: Progress) -> Outcome:
     config, budget, state = preparation.config, preparation.budget, preparation.state
-    hardware, confines = preparation.hardware, preparation.confines
     # The services start while the workload is prepared.
-    client = store.connect(state)
-    registry = Registry(client, config.name)
-    registry.champion(hardware.target)
+    registry = Registry(store.connect(state), config.name)
+    registry.champion(preparation.hardware.target)
     preparation.raise_if_failed()
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.ExitStack())
         cluster.enter_context(connection.connect(MAX_SLOTS))
-        bundle = preparation.bundle()
-        facts = bundle.facts
+        facts = preparation.bundle().facts
         progress.notice(_describe(facts))
-        plan = plan_recipes(preparation.space, config, hardware, facts)
-        floor = config.accuracy_floor
-        goal = Goal(config.objective, floor, config.limits, search_floor(floor, facts))
-        schedule = Schedule(goal, facts, budget)
-        by_size = config.objective == "memory"
-        bench = Bench(
-            Builder(bundle, hardware, by_size),
-            confines,
-            plan.request_rows,
-            tuned_batches=config.objective == "throughput" or plan.original.batch_size > 1,
-            needs_p99=config.limits.p99_ms is not None,
-        )
-        measured = (bundle.folder.name, hardware.describe(), bench.tuned_batches, by_size, plan)
-        study_name = f"{config.name}-{digest(FORMAT, *measured)}"
-        study = Study(state.studies_database, study_name, [*plan.recipes, plan.original], goal)
-        environment = hardware.describe() | {
-            f"version.{k}": v for k, v in library_versions().items()
-        }
-        settings = config.model_dump(exclude_none=True) | {"budget_s": budget.seconds}
-        run = SearchRun(client, state, config.name, study.name, settings, environment)
-        stack.enter_context(_ending(run))
-        for entry in study.entries:
-            run.log_trial(entry.number, entry.result, entry.reason)
-        if study.entries:
-            progress.notice(f"Resuming a study with {len(study.entries)} finished trials.")
+        session = stack.enter_context(open_session(preparation, registry, progress))
+        profile = _profile(session)
+        dossier = _dossier(session, profile)
+        dossier.save(state)
+        for sentence in _left_out(session.plan.left_out):
+            progress.notice(sentence)
+        if finished := len(session.study.entries):
+            progress.notice(f"Resuming a study with {finished} finished trials.")
 
         progress.phase("searching")
-        slots = _slots(hardware, facts)
-        shared = replace(
-            confines,
-            threads=len(hardware.cores) // slots,
-            memory_mb=confines.memory_mb / slots,
-            timeout_s=budget.trial_timeout_s,
-        )
-        trials = Trials(
-            plan, study, replace(bench, confines=shared), schedule, run, state.logs, progress
-        )
-        exhausted = trials.work(slots)
+        trials = _trials(session, profile)
+        ran_dry = trials.work()
         cluster.close()
         progress.running([])
-        if (original := trials.original) is None:
+        evidence, postponed = trials.planner.evidence, trials.planner.postponed
+        if (original := evidence.original) is None:
             raise too_short(budget)
 
-        results = scored(trials.results)
-        examiner = Examiner(bench, schedule, Ledger(state.verdicts, facts.holdout_key))
-        promoter = Promoter(config, examiner, registry, run.id, environment)
-        promotion = promoter.promote(results, original, progress.phase)
-        outcome = Outcome(
-            config.name,
-            study.name,
-            run.id,
-            facts,
-            trials=len(study.entries),
-            failed=sum(entry.result.failure is not None for entry in study.entries),
-            exhausted=exhausted,
-            elapsed_s=time.monotonic() - budget.started,
-            original=original,
-            front=pareto.study_front(results, goal),
-            promotion=promotion,
-        )
-        run.log_outcome(outcome.as_json(), outcome.metrics())
+        promotion = session.promoter.promote(scored(evidence.notable), original, progress.phase)
+        outcome = session.conclude(original, promotion, exhausted=ran_dry and not postponed)
+        if winner := promotion.decision.winner:
+            kind, recipe = memory.kind_of(facts, config.objective), winner.entrant.recipe
+            precedents.note(registry.client, session.run.id, kind, facts.weights_mb, recipe)
+        dossier.postponed = {str(each): postponed[each] for each in list(postponed)[:10]}
+        dossier.outcome = outcome.as_json()
+        dossier.save(state)
         return outcome
+
+
+def _trials(session: Session, profile: Profile | None) -> Trials:
+    preparation, study, builder = session.preparation, session.study, session.bench.builder
+    hardware, confines, llm = preparation.hardware, preparation.confines, preparation.config.agent
+    allowed = session.plan.allowed(hardware, builder.bundle.facts)
+    recalled = _recall(session, allowed)
+    goal, sample = session.schedule.goal, study.sampler.ranked
+    planner = Planner(allowed, goal, builder, sample, profile, recalled, study.interrupted)
+    slots = _slots(hardware, allowed.facts)
+    shared = replace(
+        confines,
+        threads=len(hardware.cores) // slots,
+        memory_mb=confines.memory_mb / slots,
+        timeout_s=preparation.budget.trial_timeout_s,
+    )
+    advisor = Advisor(llm, allowed, profile) if llm else None
+    return Trials(session, planner, advisor, replace(session.bench, confines=shared), slots)
+
+
+def _recall(session: Session, allowed: Allowed) -> list[Proposal]:
+    registry, hardware = session.registry, allowed.hardware
+    champion = registry.champion(hardware.target)
+    earlier = precedents.find(registry.client, hardware.describe())
+    return memory.recall(
+        allowed,
+        session.schedule.goal.objective,
+        champion.provenance.recipe if champion else None,
+        [memory.Precedent(*each) for each in earlier],
+    )
+
+
+def _profile(session: Session) -> Profile | None:
+    preparation = session.preparation
+    trace = preparation.state.logs / f"{preparation.config.name}-{TRACE_FILE}"
+    try:
+        profile = preparation.profile(trace)
+    except SandboxError as error:  # the search can do without it
+        session.progress.notice(f"The original could not be profiled: {error}")
+        return None
+    session.progress.notice(" ".join(profile.sentences()))
+    session.run.log_profile(profile.as_json(), trace)
+    return profile
+
+
+def _dossier(session: Session, profile: Profile | None) -> Dossier:
+    preparation, plan = session.preparation, session.plan
+    return Dossier(
+        preparation.config,
+        preparation.budget.seconds,
+        started_at=time.time() - (time.monotonic() - preparation.budget.started),
+        study=session.study.name,
+        facts=session.schedule.facts,
+        hardware=preparation.hardware,
+        original=plan.original,
+        left_out=plan.left_out,
+        recovers=plan.ladders.recovery,
+        profile=profile.sentences() if profile else [],
+    )
+
+
+def _left_out(reasons: dict[str, str]) -> Iterator[str]:
+    for reason in dict.fromkeys(reasons.values()):
+        yield f"Left out: {', '.join(n for n, why in reasons.items() if why == reason)} ({reason})."
 
 
 def _slots(hardware: Hardware, facts: Facts) -> int:
@@ -117,8 +141,9 @@ def _slots(hardware: Hardware, facts: Facts) -> int:
 
 def _describe(facts: Facts) -> str:
     rows, metric = facts.rows["holdout"], facts.scoring.metric_name
-    if facts.labelled:
-        text = f"The original's {metric} is {facts.original_score:.4f} on {rows:,} holdout rows."
+    if facts.labelled or facts.scoring.task == "language":
+        score = facts.scoring.shown(facts.original_score)
+        text = f"The original's {metric} is {score:.4f} on {rows:,} holdout rows."
     else:
         text = f"No labels in use: variants are judged by {metric} on {rows:,} holdout rows."
     if facts.scoring.metric == "relative_error":
@@ -126,13 +151,3 @@ def _describe(facts: Facts) -> str:
     if rows < facts.holdout_available:
         text += f" A longer budget would use up to {facts.holdout_available:,}."
     return text
-
-
-@contextlib.contextmanager
-def _ending(run: SearchRun) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        run.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
-        raise
-    run.end("FINISHED")

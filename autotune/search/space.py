@@ -2,19 +2,20 @@
 
 import itertools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, PositiveInt, field_validator
 
-from autotune.agent.shrinking import Ladders
-from autotune.backends import BACKENDS
+from autotune.agent.allowed import Allowed, Ladders
+from autotune.backends import BACKENDS, adapt
 from autotune.config import Config, Strict, read_yaml, validate
 from autotune.errors import InputError
 from autotune.host.hardware import Hardware
-from autotune.recipe import Launch, Precision, Quantization, Recipe
+from autotune.recipe import Launch, Option, Precision, Quantization, Recipe
 from autotune.workload.bundle import Facts
 
 _PACKAGE = Path(__file__).parents[1]
@@ -23,6 +24,7 @@ _PRESET_FOLDERS = (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces"
 # Throughput is timed on calls of this many rows, or fewer where rows are large.
 BULK_CALL_ROWS = {"cpu": 256, "cuda": 1024}
 BULK_CALL_BYTES = {"cpu": 20_000_000, "cuda": 160_000_000}
+BULK_OUTPUT_BYTES = 200_000_000
 USUAL_BATCH = 32
 MAX_COMBINATIONS = 200_000
 
@@ -37,6 +39,9 @@ class Space(Strict):
     pruning: Shares
     downsampling: Shares
     escalation: Shares
+    sparsity: Shares
+    spared: Shares
+    options: list[Option]
     recovery: Choices[bool]
     precision: Choices[Precision]
     fusion: Choices[bool]
@@ -64,6 +69,12 @@ class Plan:
     ladders: Ladders
     original: Recipe
     request_rows: int | None  # None: each recipe is called with its own batch size
+    left_out: dict[str, str] = field(repr=False)  # what the space has and cannot run, and why
+
+    def allowed(self, hardware: Hardware, facts: Facts) -> Allowed:
+        return Allowed(
+            self.recipes, self.ladders, self.original, self.request_rows, hardware, facts
+        )
 
 
 def load_space(reference: str) -> Space:
@@ -79,30 +90,36 @@ def load_space(reference: str) -> Space:
 
 def plan_recipes(space: Space, config: Config, hardware: Hardware, facts: Facts) -> Plan:
     request_rows, batch_sizes = _batching(space, config, facts, hardware.target)
-    wholes = _whole_recipes(space, hardware, facts, request_rows, batch_sizes)
+    wholes, left_out = _whole_recipes(space, hardware, facts, request_rows, batch_sizes)
     if not wholes:
-        raise InputError(f"No recipe of the space {config.space} runs this model on this hardware.")
-    _check_size(len(wholes) * len(space.pruning))
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in left_out.items())
+        raise InputError(f"No recipe of the space {config.space} runs this model here ({reasons}).")
+    ladders = _ladders(space, config, facts)
+    left_out |= _unusable_refinements(space, wholes, hardware, facts)
+    _check_size(len(wholes) * len(ladders.pruning))
+    ratios = dict.fromkeys(ratio for ratio in [*space.pruning, 0] if ratio in ladders.pruning)
     recipes = [
         replace(recipe, pruning=ratio)
         for _, family in itertools.groupby(wholes, lambda each: (each.runtime, each.quantization))
-        for ratio, recipe in itertools.product(dict.fromkeys(space.pruning), family)
+        for ratio, recipe in itertools.product(ratios, family)
     ]
     usual = min(batch_sizes, key=lambda size: abs(size - USUAL_BATCH))
     batch_size = usual if config.objective == "throughput" else max(batch_sizes)
-    original = Recipe(batch_size=batch_size, threads=len(hardware.cores))
-    return Plan(recipes, _ladders(space, config, facts), original, request_rows)
+    original = Recipe("onnxruntime", fusion=True) if facts.form == "onnx" else Recipe()
+    original = replace(original, batch_size=batch_size, threads=len(hardware.cores))
+    return Plan(recipes, ladders, original, request_rows, left_out)
 
 
 def _whole_recipes(
     space: Space, hardware: Hardware, facts: Facts, request_rows: int | None, sizes: list[int]
-) -> list[Recipe]:
+) -> tuple[list[Recipe], dict[str, str]]:
     cores = len(hardware.cores)
     counts = sorted({cores, *(2**power for power in range(cores.bit_length()))})
     threads = ([cores] if hardware.gpu else counts) if space.threads == "auto" else space.threads
     dimensions: dict[str, Sequence[Any]] = {
         "runtime": space.runtime,
         "quantization": space.quantization,
+        "sparsity": space.sparsity,
         "precision": space.precision,
         "fusion": space.fusion,
         "batch_size": sizes,
@@ -112,14 +129,42 @@ def _whole_recipes(
     }
     _check_size(math.prod(map(len, dimensions.values())))
     recipes: dict[Recipe, None] = {}
+    refusals: dict[str, Counter[str]] = defaultdict(Counter)
     for values in itertools.product(*dimensions.values()):
         recipe = Recipe(**dict(zip(dimensions, values, strict=True)))
         batches = -(-(request_rows or recipe.batch_size) // recipe.batch_size)
         usable = min(recipe.streams or 1, recipe.threads, batches)
-        recipe = replace(recipe, streams=usable if batches > 1 else None)
-        if adapted := BACKENDS[recipe.runtime].adapt(recipe, hardware, facts):
+        adapted = adapt(replace(recipe, streams=usable if batches > 1 else None), hardware, facts)
+        if isinstance(adapted, Recipe):
             recipes[adapted] = None
-    return list(recipes)
+            continue
+        # That a runtime lacks a format says least about why none of them runs it.
+        telling = recipe.quantization in BACKENDS[recipe.runtime].quantizations
+        for name in _named(recipe):
+            refusals[name][adapted] += telling
+    running = {name for recipe in recipes for name in _named(recipe)} | {"none", "fp32"}
+    left_out = {n: why.most_common(1)[0][0] for n, why in refusals.items() if n not in running}
+    launches = [] if hardware.gpu else [each for each in space.launch if each != "plain"]
+    return list(recipes), left_out | dict.fromkeys(launches, "needs a GPU")
+
+
+def _named(recipe: Recipe) -> tuple[str, ...]:
+    return recipe.runtime, recipe.quantization, recipe.precision
+
+
+def _unusable_refinements(
+    space: Space, wholes: list[Recipe], hardware: Hardware, facts: Facts
+) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for option in space.options:
+        hosts = [each for each in wholes if option in BACKENDS[each.runtime].options]
+        answers = [adapt(each.with_option(option), hardware, facts) for each in hosts]
+        if answers and all(isinstance(each, str) for each in answers):
+            found[option] = str(Counter(answers).most_common(1)[0][0])
+    if facts.form != "module":
+        techniques = ("pruning", "downsampling", "recovery", "spared")
+        found |= dict.fromkeys(techniques, f"needs modules, which a .{facts.form} graph lacks")
+    return found
 
 
 def _check_size(combinations: int) -> None:
@@ -129,11 +174,15 @@ def _check_size(combinations: int) -> None:
 
 def _ladders(space: Space, config: Config, facts: Facts) -> Ladders:
     saves_time = config.objective != "memory"  # neither of these makes the weights smaller
+    cuts = facts.form == "module"
+    downsamples = cuts and saves_time and facts.can_downsample
     return Ladders(
-        sorted(set(space.pruning)),
-        sorted({0.0, *(space.downsampling if saves_time and facts.can_downsample else ())}),
+        sorted(set(space.pruning)) if cuts else [0.0],
+        sorted({0.0, *(space.downsampling if downsamples else ())}),
         sorted({0.0, *(space.escalation if saves_time and facts.can_cascade else ())}),
-        recovery=any(space.recovery),
+        recovery=cuts and any(space.recovery),
+        spared=sorted(set(space.spared)),
+        options=list(dict.fromkeys(space.options)),
     )
 
 
@@ -147,7 +196,8 @@ def _batching(
         sizes = sorted({rows, *(size for size in space.batch_size if size <= rows)})
     else:
         fitting = BULK_CALL_BYTES[target] // max(facts.row_bytes, 1)
-        most = max(USUAL_BATCH, fitting, min(space.batch_size))
+        most = min(max(USUAL_BATCH, fitting), BULK_OUTPUT_BYTES // max(facts.output_bytes, 1))
+        most = max(most, min(space.batch_size))
         sizes = sorted(size for size in set(space.batch_size) if size <= most)
         rows = max(min(BULK_CALL_ROWS[target], most), *sizes)
     # Under a p99 limit, the batch is what the caller waits for.

@@ -1,131 +1,116 @@
 """Keeps the workers busy with trials until only the gate's time is left."""
 
+import math
 import time
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
+from autotune.agent.advisor import Advisor
 from autotune.agent.planner import Planner
-from autotune.backends import cache
+from autotune.backends import cache, cuts
 from autotune.cluster.pool import Pool
 from autotune.errors import InputError
 from autotune.recipe import Recipe
 from autotune.search import pareto
-from autotune.search.gate.schedule import Schedule
-from autotune.search.progress import Progress
-from autotune.search.space import Plan
-from autotune.search.study import Study
-from autotune.tracking.runs import SearchRun
-from autotune.trial import Bench, Result, Scored, scored
+from autotune.search.session import Session
+from autotune.trial import Bench, Result, scored
 
-POLL_S = 0.25
+POLL_S, TRIM_EVERY_S = 0.25, 10
 
 
-@dataclass(frozen=True)
 class Trials:
-    plan: Plan
-    study: Study
-    bench: Bench
-    schedule: Schedule
-    run: SearchRun
-    logs: Path
-    progress: Progress
+    def __init__(
+        self, session: Session, planner: Planner, advisor: Advisor | None, bench: Bench, slots: int
+    ) -> None:
+        self.planner = planner
+        self._session = session
+        self._advisor = advisor
+        self._bench = bench
+        self._slots = slots
+        self._reasons: dict[Recipe, str] = {}
+        self._trimmed = -math.inf
+        for entry in session.study.entries:
+            if not self._deserves_another_try(entry.result):
+                planner.observe(entry.result)
 
-    @property
-    def results(self) -> list[Result]:
-        """Without timeouts under a much shorter budget, which deserve another try."""
-        timeout_s = self.bench.confines.timeout_s
-        return [
-            result
-            for entry in self.study.entries
-            if not (failure := (result := entry.result).failure)
-            or (
-                2 * (failure.timeout_s or timeout_s) > timeout_s
-                and result.recipe != self.plan.original
-            )
-        ]
+    def work(self, pool: Pool | None = None) -> bool:
+        """Returns whether the planner ran out of trials before the time did."""
+        try:
+            return self._work(pool or Pool())
+        finally:
+            if self._advisor and self._advisor.is_waiting:
+                self._session.progress.notice("The LLM had not answered when the trials ended.")
 
-    @property
-    def original(self) -> Scored | None:
-        return next(
-            (each for each in scored(self.results) if each.recipe == self.plan.original), None
-        )
-
-    def work(self, slots: int) -> bool:
-        """Returns whether everything worth trying was tried."""
-        builder, study, pool = self.bench.builder, self.study, Pool()
-        plan, goal = self.plan, self.schedule.goal
-        planner = Planner(plan.recipes, plan.ladders, plan.original, goal, builder, study.sample)
-        reasons = {}
-        while True:
-            results, original = self.results, self.original
-            leaders = self._leaders(original)
-            if original:
-                self.progress.leading(leaders[0], original)
-            cutoff = self.schedule.budget.deadline
-            cutoff -= self.schedule.reserve_s(scored(results), original) if original else 0
-            if (left_s := cutoff - time.monotonic()) < 0:
-                return False
-            busy = pool.running
-            while len(busy) < slots and (
-                proposal := planner.propose(results, leaders, busy, left_s, study.interrupted)
-            ):
-                reasons[proposal.recipe] = proposal.reason
-                busy.append(proposal.recipe)
-            for recipe in busy[len(pool.running) :]:
-                self._submit(pool, recipe, results, alone=len(busy) == 1)
-            study.note_running(pool.running)
-            self.progress.running(pool.running)
+    def _work(self, pool: Pool) -> bool:
+        while (cutoff := self._cutoff()) > time.monotonic():
+            self._take_advice()
+            self._fill(pool, cutoff - time.monotonic())
             if not pool.running:
                 return True
-            front = pareto.near_ties(
-                list(filter(goal.has_hope, scored(results))), self.schedule.cost
-            )
-            needed = [*pool.running, *(each.recipe for each in [*leaders, *front])]
-            folders = [folder for recipe in needed for folder in builder.folders(recipe)]
-            cache.trim(builder.bundle.folder.parent, {builder.bundle.folder, *folders})
+            self._trim_cache(pool)
+            if self._advisor:
+                self._advisor.consult(self.planner.evidence)
             while (result := pool.collect(POLL_S)) is None:
                 if time.monotonic() > cutoff:
                     return False
-            entry = study.record(result, reasons[result.recipe])
-            self.run.log_trial(entry.number, entry.result, entry.reason)
-            self.progress.finished(entry.number, result)
-            if result.recipe == self.plan.original and result.failure:
-                short = result.failure.kind == "timeout"
-                problem = (
-                    "The budget is too short to measure the original"
-                    if short
-                    else "The original fails"
-                )
-                raise InputError(f"{problem}: {result.failure.cause}.")
+                self._take_advice()
+            self._finish(result)
+        return False
 
-    def _leaders(self, original: Scored | None) -> list[Scored]:
-        """The likeliest champions, best first: one for each way of computing."""
-        if original is None:
-            return []
-        hopefuls = [
-            each
-            for each in self.schedule.hopefuls(scored(self.results), original)
-            if not each.recipe.is_cut or each.quality.regret() <= self.schedule.goal.allowed_loss
-        ]
-        best: dict[tuple[object, ...], Scored] = {}
-        for each in sorted([*hopefuls, original], key=self.schedule.cost):
-            best.setdefault(
-                (
-                    each.recipe.runtime,
-                    each.recipe.quantization,
-                    each.recipe.is_cut,
-                    each.quality.exact,
-                ),
-                each,
+    def _deserves_another_try(self, result: Result) -> bool:
+        """The original always does, and so does a timeout under a much shorter budget."""
+        if not result.failure:
+            return False
+        timeout_s = self._bench.confines.timeout_s
+        was_rushed = 2 * (result.failure.timeout_s or timeout_s) <= timeout_s
+        return was_rushed or result.recipe == self._session.plan.original
+
+    def _cutoff(self) -> float:
+        schedule, evidence = self._session.schedule, self.planner.evidence
+        if (original := evidence.original) is None:
+            return schedule.budget.deadline
+        self._session.progress.leading(evidence.leaders()[0], original)
+        return schedule.budget.deadline - schedule.reserve_s(scored(evidence.notable), original)
+
+    def _take_advice(self) -> None:
+        answers = self._advisor.collect(self.planner.evidence) if self._advisor else ()
+        for exchange, proposals, notice in answers:
+            self.planner.advice += proposals
+            self._session.run.log_exchange(exchange.number, vars(exchange))
+            self._session.progress.notice(notice)
+
+    def _fill(self, pool: Pool, seconds_left: float) -> None:
+        session, busy = self._session, pool.running
+        while len(busy) < self._slots and (proposal := self.planner.propose(busy, seconds_left)):
+            self._reasons[proposal.recipe] = proposal.reason
+            busy.append(proposal.recipe)
+        for recipe in busy[len(pool.running) :]:
+            confines = replace(self._bench.confines, log=session.preparation.state.log_of(recipe))
+            # A lone trial stays so, since trials start only when one ends. Cuts wait for a survey.
+            steps = self._bench.builder.steps_left(recipe)
+            if len(busy) == 1 or any(step.function is cuts.survey for step in steps):
+                confines = replace(confines, threads=None)
+            shortcuts = self.planner.evidence.shortcuts(recipe, session.schedule.facts.can_cascade)
+            pool.submit(replace(self._bench, confines=confines), recipe, shortcuts)
+        session.study.note_running(pool.running)
+        session.progress.running(pool.running)
+
+    def _trim_cache(self, pool: Pool) -> None:
+        if time.monotonic() < self._trimmed + TRIM_EVERY_S:
+            return
+        builder, evidence = self._bench.builder, self.planner.evidence
+        hopefuls = list(filter(evidence.goal.has_hope, scored(evidence.notable)))
+        finalists = [*evidence.leaders(), *pareto.near_ties(hopefuls, evidence.cost)]
+        needed = [*pool.running, *(each.recipe for each in finalists)]
+        folders = [folder for recipe in needed for folder in builder.folders(recipe)]
+        cache.trim(builder.bundle.folder.parent, {builder.bundle.folder, *folders})
+        self._trimmed = time.monotonic()
+
+    def _finish(self, result: Result) -> None:
+        self._session.record(result, self._reasons.pop(result.recipe), self.planner.evidence)
+        self.planner.observe(result)
+        if result.recipe == self._session.plan.original and result.failure:
+            short = result.failure.kind == "timeout"
+            problem = "The budget is too short to measure the original"
+            raise InputError(
+                f"{problem if short else 'The original fails'}: {result.failure.cause}."
             )
-        return list(best.values())
-
-    def _submit(self, pool: Pool, recipe: Recipe, results: list[Result], alone: bool) -> None:
-        same = (
-            each.quality for each in scored(results) if each.recipe.numerics() == recipe.numerics()
-        )
-        log = self.logs / f"{str(recipe).replace(' ', '_')}.log"
-        confines = replace(self.bench.confines, log=log)
-        if alone:  # and it stays so, since trials start only when one ends
-            confines = replace(confines, threads=None)
-        pool.submit(replace(self.bench, confines=confines), recipe, next(same, None))

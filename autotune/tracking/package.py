@@ -18,6 +18,7 @@ from autotune.storage import digest
 def save_package(path: Path, artifact: Path, settings: Settings, packages: Sequence[str]) -> None:
     interface = Interface.load(artifact)
     needed = {"mlflow", "numpy", *packages, *(["tokenizers"] if interface.text else [])}
+    needed |= {"pillow"} if interface.detector else set()
     sources = sorted(Path(runtime.__file__).parent.glob("*.py"))
     # Named by its content, so that models from two releases load in one process.
     name = f"autotune_runtime_{digest(*(file.read_bytes() for file in sources))}"

@@ -43,7 +43,7 @@ class Version:
 
 class Registry:
     def __init__(self, client: MlflowClient, name: str) -> None:
-        self._client = client
+        self.client = client
         self.name = name
 
     def champion(self, target: str) -> Version | None:
@@ -71,7 +71,7 @@ class Registry:
         model = self._model()
         if model is None or alias not in model.aliases:
             return None
-        version = self._client.get_model_version(self.name, model.aliases[alias])
+        version = self.client.get_model_version(self.name, model.aliases[alias])
         if FORMAT_TAG not in version.tags:
             return None
         fields = {name: version.tags[_PREFIX + name] for name in Provenance.__annotations__}
@@ -89,17 +89,17 @@ class Registry:
         text: str,
     ) -> int:
         if self._model() is None:
-            self._client.create_registered_model(self.name, tags={FORMAT_TAG: str(FORMAT)})
+            self.client.create_registered_model(self.name, tags={FORMAT_TAG: str(FORMAT)})
         folder = f"model-{uuid.uuid4().hex[:8]}"
-        self._client.log_artifacts(run_id, str(package), folder)
+        self.client.log_artifacts(run_id, str(package), folder)
         fields = asdict(provenance) | {
             "format": FORMAT,
             "recipe": json.dumps(asdict(provenance.recipe)),
         }
         tags = {_PREFIX + name: value for name, value in fields.items()} | evidence
-        version = self._client.create_model_version(
+        version = self.client.create_model_version(
             self.name,
-            source=f"{self._client.get_run(run_id).info.artifact_uri}/{folder}",
+            source=f"{self.client.get_run(run_id).info.artifact_uri}/{folder}",
             run_id=run_id,
             tags={name: str(value) for name, value in tags.items()},
             description=text,
@@ -110,14 +110,14 @@ class Registry:
         """A champion that is replaced becomes `previous`, before the alias that serves moves."""
         model = self._model()
         if alias == "champion" and model and alias in model.aliases:
-            self._client.set_registered_model_alias(self.name, "previous", model.aliases[alias])
-        self._client.set_registered_model_alias(self.name, alias, str(number))
+            self.client.set_registered_model_alias(self.name, "previous", model.aliases[alias])
+        self.client.set_registered_model_alias(self.name, alias, str(number))
 
     def delete_alias(self, alias: str) -> None:
-        self._client.delete_registered_model_alias(self.name, alias)
+        self.client.delete_registered_model_alias(self.name, alias)
 
     def download(self, number: int, folder: Path) -> None:
-        uri = self._client.get_model_version_download_uri(self.name, str(number))
+        uri = self.client.get_model_version_download_uri(self.name, str(number))
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             downloaded = mlflow.artifacts.download_artifacts(uri, dst_path=scratch)
             for entry in Path(downloaded).iterdir():
@@ -139,7 +139,7 @@ class Registry:
 
     def _model(self) -> RegisteredModel | None:
         try:
-            return self._client.get_registered_model(self.name)
+            return self.client.get_registered_model(self.name)
         except MlflowException as error:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return None

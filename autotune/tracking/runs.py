@@ -1,6 +1,7 @@
 """One parent run a search, and one child run a trial."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
@@ -11,7 +12,7 @@ from autotune.errors import InputError
 from autotune.measure.server import Measurement
 from autotune.state import State
 from autotune.tracking.store import shared_uri
-from autotune.trial import Result
+from autotune.trial import STOPPED, Result
 
 STUDY_TAG, TRIAL_TAG = "autotune.study", "autotune.trial"
 
@@ -40,12 +41,13 @@ class SearchRun:
         study: str,
         settings: dict[str, Any],
         environment: dict[str, str],
+        kind: str = "search",
     ) -> None:
         self._client = client
         self._experiment = _experiment(client, state, name)
         self._tags = {STUDY_TAG: study, **environment}
         self._logged = set()
-        for run in self._earlier_runs(study):
+        for run in self._earlier_runs(study) if study else ():
             unfinished = run.info.status == "RUNNING"  # its search was killed
             if TRIAL_TAG not in run.data.tags:
                 if unfinished:
@@ -54,11 +56,13 @@ class SearchRun:
                 client.delete_run(run.info.run_id)
             else:
                 self._logged.add(int(run.data.tags[TRIAL_TAG]))
-        started = time.strftime("search %Y-%m-%d %H:%M")
+        started = time.strftime(f"{kind} %Y-%m-%d %H:%M")
         self.id: str = client.create_run(self._experiment, None, self._tags, started).info.run_id
         self._log(self.id, settings, {})
 
-    def log_trial(self, number: int, result: Result, reason: str) -> None:
+    def log_trial(
+        self, number: int, result: Result, reason: str, diagnosis: str | None = None
+    ) -> None:
         """Does nothing for a trial that MLflow has, so that it can be refilled from the study."""
         if number in self._logged:
             return
@@ -67,10 +71,13 @@ class SearchRun:
             TRIAL_TAG: str(number),
             "reason": reason,
         }
+        tags |= {"diagnosis": diagnosis} if diagnosis else {}
+        tags |= {"stopped": STOPPED} if result.stopped else {}
         metrics = {"duration_s": result.duration_s}
         if result.measurement:
             metrics |= figures(result.measurement)
             metrics |= {"artifact_mb": result.artifact_mb, "build_cpu_s": result.build_s}
+            metrics |= {"compressed_mb": result.compressed_mb} if result.compressed_mb else {}
             tags["disturbed"] = str(result.measurement.disturbed).lower()
         if quality := result.quality:
             metrics |= {
@@ -78,6 +85,7 @@ class SearchRun:
                 "accuracy_kept": quality.kept,
                 "drift": quality.drift,
             }
+            metrics |= {"scored_rows": result.scored_rows} if result.scored_rows else {}
         if result.failure:
             tags |= {"failure": result.failure.kind, "cause": result.failure.cause}
         started_ms = int((time.time() - result.duration_s) * 1000)
@@ -91,6 +99,14 @@ class SearchRun:
     def log_outcome(self, summary: dict[str, Any], metrics: dict[str, float]) -> None:
         self._log(self.id, {}, metrics)
         self._client.log_dict(self.id, summary, "summary.json")
+
+    def log_profile(self, profile: dict[str, Any], trace: Path) -> None:
+        self._client.log_dict(self.id, profile, "profile/profile.json")
+        if trace.exists():
+            self._client.log_artifact(self.id, str(trace), "profile")
+
+    def log_exchange(self, number: int, exchange: dict[str, Any]) -> None:
+        self._client.log_dict(self.id, exchange, f"llm/exchange-{number}.json")
 
     def end(self, status: str) -> None:
         self._client.set_terminated(self.id, status)

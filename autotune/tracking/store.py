@@ -2,10 +2,12 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
 import mlflow
+import mlflow.artifacts
 
 from autotune.errors import InputError, as_input_error
 from autotune.state import State
@@ -37,6 +39,14 @@ def connect(state: State) -> mlflow.MlflowClient:
         client = mlflow.MlflowClient()
         client.search_experiments(max_results=1)
     return client
+
+
+def download(uri: str, state: State, folder: Path) -> Path:
+    """A `models:/` or `runs:/` URI's files."""
+    require_existing(state)
+    connect(state)
+    with as_input_error(f"Could not download {uri}"):
+        return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder)))
 
 
 def become_ui(state: State, port: int) -> NoReturn:

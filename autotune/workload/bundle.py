@@ -1,26 +1,69 @@
 """A prepared workload on disk: all that a trial needs, and no user file."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from autotune.runtime.feeds import Feed, feeder
-from autotune.runtime.manifest import Interface
+from autotune.runtime.feeds import feeder
+from autotune.runtime.manifest import Feed, Interface, longest_text
 from autotune.storage import write_json
+from autotune.workload import boxes
 from autotune.workload.metrics import Outputs, Scoring, Truth
 
-FORMAT = 1
+FORMAT = 2
 FACTS_FILE = "workload.json"
 ONLY_OUTPUT = "output"
+LANGUAGE_CALL_ROWS = 8  # each has a score for every word of the vocabulary at every token
+EXAMPLE_ROWS = 3  # export fixes a size of one
+CALIBRATION_SHARE, FEWEST_CALIBRATION_ROWS = 0.1, 16  # of the budget, by the original's speed
+
+Form = Literal["module", "pt2", "onnx"]
 
 
 def clamp(rows: float, limits: range) -> int:
     return int(min(max(rows, limits[0]), limits[-1]))
+
+
+def as_argument(inputs: list[Any] | dict[str, np.ndarray]) -> Any:
+    """What `predict` takes for these rows."""
+    if isinstance(inputs, list):
+        return inputs
+    arrays = {name: list(a) if a.dtype == object else a for name, a in inputs.items()}
+    return arrays if len(arrays) > 1 else next(iter(arrays.values()))
+
+
+def by_name(result: Any) -> Outputs:
+    """What `predict` gave, as arrays to score."""
+    if boxes.are_boxes(result):
+        return {ONLY_OUTPUT: boxes.detections(result)}
+    named = result if isinstance(result, Mapping) else {ONLY_OUTPUT: result}
+    return {str(name): np.asarray(each) for name, each in named.items()}
+
+
+def _log_probabilities(logits: np.ndarray, following: np.ndarray) -> Outputs:
+    """Of the token that follows, and of the likeliest: all logits would not fit in memory."""
+    logits = logits - logits.max(axis=1, keepdims=True)
+    chosen = logits[np.arange(len(logits)), following]
+    likeliest = -np.log(np.exp(logits, out=logits).sum(axis=1))
+    return {ONLY_OUTPUT: chosen + likeliest, "likeliest token": likeliest}
+
+
+class _Uneven:
+    """Rows of several shapes, read one at a time."""
+
+    def __init__(self, file: Path) -> None:
+        self._arrays = np.load(file)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __getitem__(self, rows: list[int]) -> np.ndarray:
+        return np.fromiter((self._arrays[f"arr_{row}"] for row in rows), object, len(rows))
 
 
 class Part:
@@ -36,17 +79,23 @@ class Part:
         rows = self._rows
         return len(rows) if isinstance(rows, list) else len(next(iter(rows.values())))
 
-    def save_inputs(self, inputs: list[str] | dict[str, np.ndarray]) -> None:
+    def save_inputs(self, inputs: list[Any] | dict[str, np.ndarray]) -> None:
         self.folder.mkdir()
         if isinstance(inputs, list):
             write_json(self.folder / "texts.json", inputs)
             return
         write_json(self.folder / "names.json", list(inputs))
         for position, array in enumerate(inputs.values()):
-            np.save(self.folder / f"input-{position}.npy", array)
+            if array.dtype == object:
+                np.savez(self.folder / f"input-{position}.npz", *array)
+            else:
+                np.save(self.folder / f"input-{position}.npy", array)
 
-    def save_scored_tokens(self, mask: np.ndarray) -> None:
+    def save_scored_tokens(self, mask: np.ndarray, following: np.ndarray | None = None) -> None:
+        """A language model is scored on the tokens `following` those."""
         np.save(self.folder / "tokens.npy", mask)
+        if following is not None:
+            np.save(self.folder / "following.npy", following)
 
     def save_truth(self, truth: Truth) -> None:
         arrays: dict[str, Any] = {f"reference/{name}": a for name, a in truth.reference.items()}
@@ -68,32 +117,39 @@ class Part:
         wrapped = [index % len(self) for index in indices]
         if isinstance(self._rows, list):
             return [self._rows[index] for index in wrapped]
-        arrays = {name: np.asarray(array[wrapped]) for name, array in self._rows.items()}
-        return arrays if len(arrays) > 1 else next(iter(arrays.values()))
+        return as_argument({name: np.asarray(each[wrapped]) for name, each in self._rows.items()})
 
-    def collect(self, predict: Callable[[Any], Any], call_rows: int) -> Outputs:
-        """The outputs of all rows, asked for `call_rows` at a time."""
-        mask_file = self.folder / "tokens.npy"
-        mask = np.load(mask_file) if mask_file.exists() else None
+    def collect(
+        self, predict: Callable[[Any], Any], call_rows: int, span: range | None = None
+    ) -> Outputs:
+        """The outputs of all rows, or of a `span` of them, asked for `call_rows` at a time."""
+        span = span or range(len(self))
+        files = (self.folder / name for name in ("tokens.npy", "following.npy"))
+        mask, following = (np.load(file) if file.exists() else None for file in files)
+        call_rows = call_rows if following is None else min(call_rows, LANGUAGE_CALL_ROWS)
         pieces: dict[str, list[np.ndarray]] = {}
-        for start in range(0, len(self), call_rows):
-            rows = range(start, min(start + call_rows, len(self)))
-            result = predict(self.inputs(rows))
-            for name, array in (
-                result if isinstance(result, dict) else {ONLY_OUTPUT: result}
-            ).items():
-                scored = array if mask is None else array[mask[rows, : array.shape[1]]]
-                pieces.setdefault(name, []).append(scored)
+        for start in span[::call_rows]:
+            rows = range(start, min(start + call_rows, span.stop))
+            outputs = by_name(predict(self.inputs(rows)))
+            if mask is not None:
+                outputs = {name: a[mask[rows, : a.shape[1]]] for name, a in outputs.items()}
+                if following is not None:
+                    outputs = _log_probabilities(outputs[ONLY_OUTPUT], following[rows][mask[rows]])
+            for name, array in outputs.items():
+                pieces.setdefault(name, []).append(array)
         return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
 
     @cached_property
-    def _rows(self) -> list[str] | dict[str, np.ndarray]:
+    def _rows(self) -> list[Any] | dict[str, Any]:
         if (texts := self.folder / "texts.json").exists():
             return list(json.loads(texts.read_text()))
         names = json.loads((self.folder / "names.json").read_text())
+        files = {name: self.folder / f"input-{at}.npy" for at, name in enumerate(names)}
         return {
-            name: np.load(self.folder / f"input-{position}.npy", mmap_mode="r")
-            for position, name in enumerate(names)
+            name: np.load(file, mmap_mode="r")
+            if file.exists()
+            else _Uneven(file.with_suffix(".npz"))
+            for name, file in files.items()
         }
 
 
@@ -107,7 +163,10 @@ class Facts:
     rows: dict[str, int]  # of each part
     holdout_available: int  # more than the part has, if the budget was short
     budget_s: float  # which the parts were sized for
-    row_bytes: int
+    row_bytes: int  # as the model gets it; 0 for a text
+    output_bytes: int  # of a row
+    form: Form
+    layers: list[str]  # the notable kinds that it has: convolution, batch norm, layer norm
     linear_share: float  # of the weights, that lie in Linear layers
     weights_mb: float
     row_s: float  # that the original takes, in batches
@@ -144,13 +203,27 @@ class Bundle:
     def interface(self) -> Interface:
         return Interface.load(self.original)
 
+    @property
+    def longest_text(self) -> int | None:
+        return longest_text(self.original) if self.interface.text else None
+
     def calibration_feeds(self, batch_size: int = 1) -> list[Feed]:
-        rows = self.calibration.inputs(range(len(self.calibration)))
-        return [feed for _, feed in feeder(self.interface, self.original).batches(rows, batch_size)]
+        affordable = int(CALIBRATION_SHARE * self.facts.budget_s / self.facts.row_s)
+        count = min(len(self.calibration), max(affordable, FEWEST_CALIBRATION_ROWS))
+        return self._feeds(self.calibration.inputs(range(count)), batch_size)
 
     def example_feed(self) -> Feed:
-        """Three rows, since export fixes a size of one. Texts differ in length, to show a mask."""
-        rows = self.calibration.inputs(range(3))
-        if isinstance(rows, list):
-            rows = [" ".join(rows[0].split()[:8]) + " and some more words", "a word", "a"]
-        return feeder(self.interface, self.original).batches(rows, 3)[0][1]
+        """Texts differ in length, to show a mask."""
+        rows, text = self.calibration.inputs(range(EXAMPLE_ROWS)), self.interface.text
+        if text:
+            first = rows[0][0] if text.get("pairs") else rows[0]
+            rows = [" ".join(first.split()[:8]) + " and some more words", "a word", "a"]
+            rows = [(each, "more") for each in rows] if text.get("pairs") else rows
+        feed = self._feeds(rows, EXAMPLE_ROWS)[0]
+        if self.interface.batch_limits and len(feed[0]) > 1:
+            return feed
+        count = min(EXAMPLE_ROWS, *(self.interface.batch_limits or [EXAMPLE_ROWS])[-1:])
+        return [each[np.arange(count) % len(each)] for each in feed]
+
+    def _feeds(self, rows: Any, batch_size: int) -> list[Feed]:
+        return [feed for _, feed in feeder(self.interface, self.original).stream(rows, batch_size)]

@@ -1,36 +1,48 @@
 """The user's data files as one list of rows, in the form that the model takes."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from autotune.config import Config
 from autotune.errors import InputError
 from autotune.workload.data import load_data
-from autotune.workload.data.rows import Inputs, Rows, Wanted, find, listing
+from autotune.workload.data.rows import Inputs, Rows, Wanted, stacked, untouched
 from autotune.workload.models.source import Source
 from autotune.workload.splits import DATA, HOLDOUT, UNLABELLED
+
+TIMED_ROWS = 8
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    if len({each.shape[1:] for each in arrays}) == 1:
+        return np.concatenate(arrays)
+    return stacked([row for each in arrays for row in each])
 
 
 class Corpus:
     def __init__(self, config: Config, source: Source) -> None:
         self._source = source
+        self._is_raw = bool(source.preprocess or source.detector)  # the served model prepares it
+        self._transform = untouched if self._is_raw else source.transform
         wanted = Wanted(
-            arguments=source.input_names,
-            required_arguments=source.required_inputs,
-            text=source.text is not None,
+            arguments=() if self._is_raw else source.input_names,
+            required_arguments=1 if self._is_raw else source.required_inputs,
+            text=True if source.text else None if source.preprocess else False,
             inputs=config.inputs,
-            label=config.label,
+            labels=[config.label] if isinstance(config.label, str) else config.label or (),
             group=config.group,
             label_required=config.label is not None,
             group_required=config.group is not None,
         )
         data = load_data(config.data, wanted)
         self.columns = data.columns if data.arrays and list(data.arrays) == ["features"] else None
+        self.has_images = data.images is not None
+        self.pairs = data.columns if data.texts and len(data.columns) == 2 else None
         if data.arrays and data.columns:  # other tables may order their columns otherwise
             wanted = replace(wanted, inputs=data.columns)
         self._files = {DATA: data}
@@ -74,12 +86,22 @@ class Corpus:
         if isinstance(pieces[0], list):
             texts = [text for piece in pieces for text in piece]
             return [texts[position] for position in order]
-        return {name: np.concatenate([each[name] for each in pieces])[order] for name in pieces[0]}
+        return {name: _joined([each[name] for each in pieces])[order] for name in pieces[0]}
+
+    def loading_s(self) -> float:
+        """A row's time in the user's dataset, in decoding and in the model's transform."""
+        data, started = self._files[DATA], time.perf_counter()
+        rows = min(len(data), TIMED_ROWS) if data.images else 0
+        for row in range(rows):
+            self._take_from(data, [row])
+        return data.row_s + (time.perf_counter() - started) / max(rows, 1)
 
     def check_files_agree(self) -> None:
         layouts = {}
         for rows in self._files.values():
             if isinstance(first := self._take_from(rows, [0]), dict):
+                if rows.images or any(each.dtype == object for each in first.values()):
+                    return  # sizes may vary
                 layouts[rows.origin] = str({name: each.shape[1:] for name, each in first.items()})
         if len(set(layouts.values())) > 1:
             found = "; ".join(f"{origin} has {layout}" for origin, layout in layouts.items())
@@ -95,7 +117,7 @@ class Corpus:
         ]
 
     def _take_from(self, rows: Rows, indices: list[int]) -> Inputs:
-        inputs = rows.take(indices, self._source.transform)
+        inputs = rows.take(indices, self._transform)
         return self._as_arguments(inputs, rows.origin) if isinstance(inputs, dict) else inputs
 
     def _conformed(self, rows: Rows) -> Rows:
@@ -107,20 +129,4 @@ class Corpus:
         )
 
     def _as_arguments(self, arrays: dict[str, np.ndarray], origin: str) -> dict[str, np.ndarray]:
-        """Named after forward's arguments, in their order, in the model's float type."""
-        arguments = self._source.input_names
-        matched = {find(name, arguments, origin, required=False): a for name, a in arrays.items()}
-        if None not in matched:
-            arrays = {name: matched[name] for name in arguments if name in matched}
-        elif len(arrays) == 1 and arguments:
-            arrays = {arguments[0]: next(iter(arrays.values()))}
-        elif arguments and len(arrays) > len(arguments):
-            raise InputError(
-                f"{origin} has {listing(list(arrays))}; forward takes {listing(arguments)}."
-            )
-        weights = self._source.module.parameters()
-        floats = np.float64 if any(each.dtype == torch.float64 for each in weights) else np.float32
-        return {
-            name: array.astype(floats, copy=False) if array.dtype.kind == "f" else array
-            for name, array in arrays.items()
-        }
+        return arrays if self._is_raw else self._source.as_arguments(arrays, origin)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from autotune.storage import digest
+from autotune.workload import usercode
 from autotune.workload.models.source import Source
 
 _WHERE_IT_CAME_FROM = {"name_or_path", "pretrained_cfg", "default_cfg"}
@@ -19,6 +20,14 @@ def model_fingerprint(source: Source) -> str:
     code = sorted(digest(file.read_bytes()) for file in source.code_files)
     text = source.text and (source.text.tokenizer.to_str(), source.text.prompt)
     return digest(layers, code, text, source.settings)
+
+
+def function_fingerprint(reference: str) -> str:
+    """Its code, and what its file holds at the top, such as a table read from another file."""
+    entry, name = usercode.split_reference(reference)
+    code = sorted(digest(file.read_bytes()) for file in usercode.imported_by(entry)[0])
+    held = getattr(usercode.load_function(reference), "__globals__", {})
+    return digest(name, code, _plain({k: v for k, v in held.items() if not k.startswith("__")}))
 
 
 def _attributes(layer: torch.nn.Module) -> dict[str, Any]:

@@ -1,16 +1,61 @@
 """Users' labels -> what the model's outputs are compared with."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from autotune.errors import InputError, as_input_error
+from autotune.workload import boxes
 from autotune.workload.data.rows import canonical, listing
 
 UNSCORED = -100  # the usual mark of a token without a label
+_SEPARATOR = re.compile(r"[;|]")
+
+
+def are_label_sets(labels: Sequence[Any], width: int) -> bool:
+    """Whether a row may have several: as lists of names, as `a;b`, or as ones and zeros."""
+    if isinstance(labels[0], str):
+        return any(_SEPARATOR.search(str(each)) for each in labels)
+    if not np.ndim(labels[0]):
+        return False
+    if any(isinstance(name, str) for row in labels for name in row):
+        return True
+    array = as_values(labels)
+    return (
+        array.shape[1] == width > 1 and bool(np.isin(array, (0, 1)).all()) and not _one_hot(array)
+    )
+
+
+def label_marks(labels: Sequence[Any], names: list[list[str]], width: int) -> np.ndarray:
+    """As ones and zeros."""
+    if all(np.shape(row) == (width,) and set(row) <= {0, 1} for row in labels):
+        return np.asarray(labels, np.int64)
+    sets = [list(row) if np.ndim(row) else _SEPARATOR.split(_spelling(row)) for row in labels]
+    marks = np.zeros((len(sets), width), np.int64)
+    rows = np.repeat(np.arange(len(sets)), list(map(len, sets)))
+    marks[rows, class_indices([name for row in sets for name in row], names, width)] = 1
+    return marks
+
+
+def object_tables(labels: Sequence[Any], names: list[list[str]]) -> np.ndarray:
+    """Categories are matched by name, or for a model without class names by number."""
+    if not all(isinstance(each, Mapping) and {"boxes", "labels"} <= each.keys() for each in labels):
+        raise InputError("A detector's labels must be COCO's, or dicts of `boxes` and `labels`.")
+    spelled = [name for each in labels for name in each.get("names", ())]
+    by_name = {}
+    if names and spelled and all(spelled) and not _are_nameless(_class_by_name(names)):
+        distinct = sorted(set(spelled))
+        by_name = dict(zip(distinct, _match(distinct, names, len(names)), strict=True))
+    tables = []
+    for each in labels:
+        classes = [by_name[name] for name in each["names"]] if by_name else each["labels"]
+        weights = np.where(each.get("iscrowd", np.zeros(len(classes))), boxes.CROWD, 1)
+        corners = np.asarray(each["boxes"]).reshape(-1, 4)
+        tables.append(np.column_stack([corners, weights, np.asarray(classes)]))
+    return boxes.padded(tables, max(map(len, tables)))
 
 
 def are_classes(labels: Sequence[Any], width: int) -> bool:
@@ -55,7 +100,7 @@ def _match(spellings: list[str], names: list[list[str]], classes: int) -> list[i
                 f"but the data has {listing(outside)}."
             )
         return [int(each) for each in spellings]
-    if known and not all(re.fullmatch(r"label \d+", name) for name in known):
+    if not _are_nameless(known):
         unknown = [each for each in spellings if canonical(each) not in known]
         raise InputError(
             f"The labels do not fit the model: it has no class {listing(unknown, 4)}. "
@@ -71,6 +116,10 @@ def _match(spellings: list[str], names: list[list[str]], classes: int) -> list[i
             f"has {len(order)} names ({listing(order, 4)}). Give the labels as class indices."
         )
     return [order.index(canonical(each)) for each in spellings]
+
+
+def _are_nameless(known: dict[str, int]) -> bool:
+    return all(re.fullmatch(r"label \d+", name) for name in known)
 
 
 def _class_by_name(names: list[list[str]]) -> dict[str, int]:

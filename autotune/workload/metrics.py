@@ -7,23 +7,32 @@ from typing import Literal
 import numpy as np
 
 from autotune.runtime.cascade import log_softmax, margins, to_logits
+from autotune.workload import boxes
 
-Task = Literal["classes", "embeddings", "values"]
+Task = Literal["classes", "labels", "embeddings", "values", "language", "boxes"]
 Outputs = dict[str, np.ndarray]
 
-# The metrics that compare with the original and so need no labels.
+# The metrics that need no labels.
 AGREEMENT: dict[Task, str] = {
     "classes": "agreement",
+    "labels": "label_agreement",
     "embeddings": "cosine",
     "values": "relative_error",
+    "language": "perplexity",
+    "boxes": "box_agreement",
 }
-METRIC_TASKS: dict[str, Task] = {
-    "accuracy": "classes",
-    "average_precision": "classes",
-    "f1": "classes",
-    "r2": "values",
-    **{metric: task for task, metric in AGREEMENT.items()},
+# The first, unless the model or the labels show another of them.
+METRIC_TASKS: dict[str, tuple[Task, ...]] = {
+    "accuracy": ("classes",),
+    "average_precision": ("classes", "labels"),
+    "f1": ("classes", "labels"),
+    "r2": ("values",),
+    "mae": ("values",),
+    "rmse": ("values",),
+    "map": ("boxes",),
+    **{metric: (task,) for task, metric in AGREEMENT.items()},
 }
+LOWER_IS_BETTER = ("mae", "rmse", "perplexity")
 IMBALANCED_SHARE = 0.9  # of the commonest class, past which accuracy says little
 TINY = 1e-30
 
@@ -36,6 +45,11 @@ class Truth:
     labels: np.ndarray | None
     units: np.ndarray  # entries of one unit (duplicates, a group, a sentence) are not independent
 
+    def first(self, entries: int) -> "Truth":
+        reference = {name: each[:entries] for name, each in self.reference.items()}
+        labels = None if self.labels is None else self.labels[:entries]
+        return Truth(reference, labels, self.units[:entries])
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -45,14 +59,25 @@ class Scoring:
     are_probabilities: bool = False
     threshold: float | None = None
     common_class: int = 0  # which average precision leaves out
+    lower_is_better: bool = False  # and so the score is the metric's reciprocal
+
+    def shown(self, score: float) -> float:
+        """In the metric's own units."""
+        return 1 / max(score, TINY) if self.lower_is_better else score
 
     @property
     def metric_name(self) -> str:
-        names = {"relative_error": "closeness to the original"}
+        names = {"relative_error": "closeness to the original", "map": "mAP"}
         return names.get(self.metric, self.metric.rpartition(":")[2].replace("_", " "))
 
     def for_rows(self, truth: Truth) -> "Scoring":
-        return self if truth.labels is not None else replace(self, metric=AGREEMENT[self.task])
+        if truth.labels is not None:
+            return self
+        metric = AGREEMENT[self.task]
+        return replace(self, metric=metric, lower_is_better=metric in LOWER_IS_BETTER)
+
+    def of_one_label(self) -> "Scoring":
+        return replace(self, task="classes", metric="accuracy")
 
     def logits(self, scores: np.ndarray) -> np.ndarray:
         return to_logits(scores, "probabilities" if self.are_probabilities else "logits")
@@ -76,6 +101,8 @@ class Scoring:
 
     def decisions(self, scores: np.ndarray) -> np.ndarray:
         """The class of each row; with a threshold and many classes, -1 where none reaches it."""
+        if self.task == "labels":
+            return self.of_one_label().decisions(scores.reshape(-1, 1)).reshape(len(scores), -1)
         probabilities = self.probabilities(scores)
         if self.threshold is None:
             return probabilities.argmax(axis=1)
@@ -89,10 +116,23 @@ class Scoring:
         if truth.labels is not None and self.metric not in AGREEMENT.values():
             return truth.labels
         reference = truth.reference[self.output]
-        return self.decisions(reference) if self.task == "classes" else reference
+        return self.decisions(reference) if self.task in ("classes", "labels") else reference
 
     def scorer(self, scores: np.ndarray, targets: np.ndarray) -> Callable[[np.ndarray], float]:
         """The score of any subset of the rows, with the row-by-row work done once."""
+        metric = self._metric(scores, targets)
+        return (lambda rows: 1 / max(metric(rows), TINY)) if self.lower_is_better else metric
+
+    def _metric(self, scores: np.ndarray, targets: np.ndarray) -> Callable[[np.ndarray], float]:
+        if self.metric == "perplexity":
+            return lambda rows: float(np.exp(min(-scores[rows].mean(dtype=np.float64), 700)))
+        if self.metric in ("box_agreement", "map"):
+            boxed = boxes.mean_average_precision if self.metric == "map" else boxes.agreement
+            return boxed(scores, targets)
+        if self.metric in ("mae", "rmse"):
+            power = 1 if self.metric == "mae" else 2
+            errors = np.abs(as_rows(scores) - as_rows(targets)) ** power
+            return lambda rows: float(errors[rows].mean() ** (1 / power))
         if self.metric in ("accuracy", "agreement"):
             right = self.decisions(scores) == targets
             return lambda rows: float(right[rows].mean())
@@ -112,6 +152,8 @@ class Scoring:
 
         if self.metric == "r2":
             return lambda rows: metrics.r2_score(as_rows(targets)[rows], as_rows(scores)[rows])
+        if self.task == "labels":
+            return self._label_metric(scores, targets)
         if self.metric == "f1":
             decided = self.decisions(scores)
             return lambda rows: metrics.f1_score(
@@ -127,6 +169,35 @@ class Scoring:
             return float(np.mean(precisions)) if precisions else 1.0
 
         return average_precision
+
+    def _label_metric(self, scores: np.ndarray, marks: np.ndarray) -> Callable[[np.ndarray], float]:
+        from sklearn import metrics
+
+        ranks = self.metric == "average_precision"
+        answers = as_rows(scores) if ranks else self.decisions(scores)
+
+        def score(rows: np.ndarray) -> float:
+            found, wanted = answers[rows], marks[rows]
+            if self.metric == "label_agreement":  # F1 over all labels at once
+                return float(
+                    (2 * (found * wanted).sum() + TINY) / (found.sum() + wanted.sum() + TINY)
+                )
+            each = metrics.average_precision_score if ranks else metrics.f1_score
+            used = np.flatnonzero(wanted.any(axis=0))
+            return float(np.mean([each(wanted[:, at], found[:, at]) for at in used] or [1.0]))
+
+        return score
+
+    def equal(self, outputs: Outputs, reference: Outputs) -> bool:
+        if self.task == "boxes":
+            return boxes.are_equal(outputs[self.output], reference[self.output])
+        return equal_within_tolerance(outputs, reference)
+
+    def drift(self, outputs: Outputs, reference: Outputs) -> float:
+        if self.task != "boxes":
+            return drift(outputs, reference)
+        found = outputs[self.output]  # in an order that the least change can upset
+        return 1 - boxes.agreement(found, reference[self.output])(np.arange(len(found)))
 
     def score(self, outputs: Outputs, truth: Truth) -> float:
         targets = self.targets(truth)

@@ -1,6 +1,5 @@
-"""Config -> bundle. Runs in a sandbox, since it runs the user's code."""
+"""A loaded model and its rows -> bundle."""
 
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,25 +11,24 @@ import torch
 from autotune.config import Config
 from autotune.errors import InputError, as_input_error
 from autotune.host.hardware import library_versions
-from autotune.runtime.cpu import usable_cores
-from autotune.runtime.manifest import Interface, Settings
+from autotune.runtime.feeds import TextFeeder
+from autotune.runtime.manifest import ANY_SIZE, Interface
 from autotune.runtime.predictor import Predictor
-from autotune.storage import digest, new_folder
-from autotune.workload import eager, usercode
+from autotune.storage import digest, folder_mb, new_folder
+from autotune.workload import usercode
 from autotune.workload.bundle import FORMAT, Bundle, Facts, Part, clamp
 from autotune.workload.corpus import Corpus
-from autotune.workload.data.rows import MAX_BYTES, Inputs
-from autotune.workload.fingerprint import model_fingerprint
-from autotune.workload.inspection import inspect_model
+from autotune.workload.data.rows import MAX_BYTES, Inputs, stacked
 from autotune.workload.labels import UNSCORED, token_classes
+from autotune.workload.loading import Loaded
 from autotune.workload.metrics import Truth, all_finite
-from autotune.workload.models import load_model
 from autotune.workload.models.source import Source
 from autotune.workload.splits import CALIBRATION_ROWS, Split, split_rows
-from autotune.workload.task import check_metric_name, choose_scoring, settle_scoring
+from autotune.workload.task import choose_scoring, settle_scoring
 
 # The original is slow, so the rows that it must score are sized to shares of the budget.
 SEARCH_SHARE, HOLDOUT_SHARE, TRAINING_SHARE = 0.05, 0.3, 0.4
+ENOUGH_TO_PROVE, FURTHER_HOLDOUT_SHARE = 800, 0.18  # at 99%; more admit bolder variants
 ENOUGH_TO_RANK, ENOUGH_TO_COMPARE = 600, 200  # by decisions; by a distance from the original
 TRAINING_ROWS = range(CALIBRATION_ROWS, 200_001)
 LEAST_IMAGE_SIDE = 32
@@ -50,23 +48,21 @@ class _Workload:
     split: Split
 
 
-def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
-    check_metric_name(config.metric)
-    source = load_model(config.model)
-    fingerprint = model_fingerprint(source)
-    corpus = Corpus(config, source)
-    corpus.check_files_agree()
-    with tempfile.TemporaryDirectory() as scratch:
-        eager.save_tokenizer(source, Path(scratch))
-        module, interface, sample = inspect_model(source, corpus, Path(scratch))
+def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device: str) -> Path:
+    source, corpus, interface, sample = (
+        loaded.source,
+        loaded.corpus,
+        loaded.interface,
+        loaded.sample,
+    )
     scoring, labels = choose_scoring(config, source, corpus, sample)
     strata = np.array([_stratum(labels.get(row)) for row in range(len(corpus))])
     split = split_rows(corpus.keys, corpus.files, corpus.groups, strata, bool(labels))
     workload = _Workload(source, corpus, labels, split)
     parts = [_content(workload, rows) for rows in (split.calibration, split.search, split.holdout)]
     first_row = corpus.take(split.calibration[:1])  # shows a changed image transform
-    preprocessed = [a.tobytes() for a in first_row.values()] if isinstance(first_row, dict) else []
-    source_key = digest(fingerprint, parts, interface, *preprocessed)
+    stored = [a[0].tobytes() for a in first_row.values()] if isinstance(first_row, dict) else []
+    source_key = digest(loaded.fingerprint, parts, interface, *stored, *loaded.additions)
     key = digest(FORMAT, source_key, scoring, _metric_code(config), library_versions(), device)
     destination = cache / f"workload-{key}"
     if destination.exists() and _still_fits(Bundle(destination).facts, budget_s):
@@ -74,14 +70,9 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
 
     with new_folder(destination) as folder:
         bundle = Bundle(folder)
-        bundle.original.mkdir()
-        interface.save(bundle.original)
-        eager.save_tokenizer(source, bundle.original)
-        eager.save_original(module, source, bundle.original)
-        row_bytes = sum(map(len, preprocessed))
-        settings = Settings(device=device, threads=usable_cores(), max_batch_size=16)
-        with as_input_error("The model does not load again from its pickle"):
-            original = Predictor(bundle.original, settings)
+        loaded.save_original(bundle)
+        with as_input_error("The model does not load again"):
+            original = Predictor(bundle.original, loaded.settings(device))
         bundle.calibration.save_inputs(corpus.take(split.calibration[:CALIBRATION_ROWS]))
         row_s = _seconds_a_row(original, bundle.calibration, device)
         affordable = budget_s / row_s
@@ -89,7 +80,7 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
             raise InputError(
                 f"The budget is too short to measure the original, which takes {row_s:.1f} s a row."
             )
-        storable = MAX_BYTES / max(row_bytes, 1)
+        storable = MAX_BYTES / max(sum(map(len, stored)), 1)
         spared = max(ENOUGH_TO_RANK, len(split.search) // 2)  # the rest is for recovery
         if scoring.task != "classes" and not labels:
             spared = max(ENOUGH_TO_COMPARE, len(split.search) // 4)
@@ -99,15 +90,20 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
         training = split.training(len(search))
         training = training[: clamp(min(affordable * TRAINING_SHARE, storable), TRAINING_ROWS)]
         bundle.training.save_inputs(corpus.take(training))
-        holdout = split.holdout[: clamp(min(affordable * HOLDOUT_SHARE, storable), HOLDOUT_ROWS)]
+        # A stricter floor needs more rows to prove as much.
+        enough = ENOUGH_TO_PROVE * max(1, 0.01 / max(1 - config.accuracy_floor, 1e-6))
+        held = min(affordable * HOLDOUT_SHARE, max(enough, affordable * FURTHER_HOLDOUT_SHARE))
+        holdout = split.holdout[: clamp(min(held, storable), HOLDOUT_ROWS)]
         search_truth = _write_rows(bundle.search, search, workload, original)
         truth = _write_rows(bundle.holdout, holdout, workload, original)
-        _write_probes(bundle.probes, holdout[:PROBE_ROWS], workload, original)
+        any_size = interface.inputs[0].shape[1:] == [ANY_SIZE] * 2
+        _write_probes(bundle.probes, holdout[:PROBE_ROWS], workload, original, any_size)
         scoring = settle_scoring(scoring, truth)
         started = time.perf_counter()
         original_score = scoring.score(truth.reference, truth)
         scoring_s = time.perf_counter() - started
-        weights = sum(weight.numel() for weight in module.parameters())
+        [(_, feed)] = original.feeder.batches(bundle.calibration.inputs([0]), 1)
+        is_plain = not interface.batch_limits and not (interface.postprocess or {}).get("scored")
         bundle.save_facts(
             Facts(
                 source=source_key,
@@ -118,14 +114,18 @@ def prepare(config: Config, cache: Path, budget_s: float, device: str) -> Path:
                 rows={name: len(getattr(bundle, name)) for name in PARTS},
                 holdout_available=min(len(split.holdout), clamp(storable, HOLDOUT_ROWS)),
                 budget_s=budget_s,
-                row_bytes=row_bytes,
-                linear_share=_linear_share(module),
-                weights_mb=weights * 4 / 1e6,
+                row_bytes=0 if interface.text else sum(each[0].nbytes for each in feed),
+                output_bytes=sum(each[0].nbytes for each in sample.values()),
+                form=source.form,
+                layers=_notable_layers(source.module),
+                linear_share=source.linear_share or _linear_share(source.module),
+                weights_mb=_weights_mb(source, bundle),
                 row_s=row_s,
-                can_downsample=_takes_one_image(interface),
+                can_downsample=_takes_one_image(interface) and scoring.task != "boxes",
                 can_cascade=scoring.task == "classes"
                 and len(interface.outputs) == 1
-                and not source.per_token,
+                and not source.per_token
+                and is_plain,
                 original_score=original_score,
                 scoring_s=scoring_s,
             )
@@ -137,6 +137,20 @@ def _takes_one_image(interface: Interface) -> bool:
     [first, *others] = interface.inputs
     is_image = len(first.shape) == 3 and min(first.shape[1:]) >= LEAST_IMAGE_SIDE
     return is_image and first.dtype.startswith("float") and not others
+
+
+def _weights_mb(source: Source, bundle: Bundle) -> float:
+    weights = sum(weight.numel() for weight in source.module.parameters())
+    return folder_mb(bundle.original) if source.onnx_file else weights * 4 / 1e6
+
+
+def _notable_layers(module: torch.nn.Module) -> list[str]:
+    kinds = {
+        "convolution": torch.nn.Conv2d,
+        "batch norm": torch.nn.BatchNorm2d,
+        "layer norm": torch.nn.LayerNorm,
+    }
+    return [n for n, kind in kinds.items() if any(isinstance(e, kind) for e in module.modules())]
 
 
 def _stratum(label: Any) -> float:
@@ -173,11 +187,11 @@ def _seconds_a_row(original: Predictor, part: Part, device: str) -> float:
     threads = torch.get_num_threads() if device == "cpu" else 1  # one spins while a GPU works
     with as_input_error("The model fails on its data"):
         original.predict(part.inputs(range(1 if device == "cpu" else 64)))  # loads its kernels
-        for rows in (8, 64):  # a few texts are mostly padding and first-call costs
+        for rows in (2, 8, 64):  # a few texts are mostly padding and first-call costs
             started = time.process_time()
             original.predict(part.inputs(range(rows)))
             seconds = max(time.process_time() - started, 1e-6) / threads
-            if seconds > LONG_SAMPLE_S:
+            if seconds > LONG_SAMPLE_S * max(1, 8 / rows):
                 break
     return seconds / rows
 
@@ -200,17 +214,21 @@ def _write_rows(part: Part, rows: np.ndarray, workload: _Workload, original: Pre
     return _write(part, inputs, labels, workload.split.units[rows], workload.source, original)
 
 
-def _write_probes(part: Part, rows: np.ndarray, workload: _Workload, original: Predictor) -> None:
+def _write_probes(
+    part: Part, rows: np.ndarray, workload: _Workload, original: Predictor, any_size: bool
+) -> None:
     inputs = workload.corpus.take(rows)
     if isinstance(inputs, list):
-        joined = " ".join(inputs)
-        inputs += [
-            "",
-            joined[:3],
-            joined[:600],
-            (joined + " more") * (1 + 4000 // (len(joined) + 5)),
-        ]
-    count = len(inputs) if isinstance(inputs, list) else len(rows)
+        pairs = not isinstance(inputs[0], str)
+        joined = " ".join(each[0] if pairs else each for each in inputs)
+        odd = ["", joined[:3], joined[:600], (joined + " more") * (1 + 4000 // (len(joined) + 5))]
+        if workload.source.text:  # a `preprocess` of the user's may refuse what the data lacks
+            inputs += zip(odd, odd[::-1], strict=True) if pairs else odd
+    elif workload.source.task == "boxes" and len(inputs) == 1 and any_size:
+        [(name, images)] = inputs.items()
+        cropped = [each[:, : each.shape[1] * 3 // 4] for each in images[:2]]
+        inputs = {name: stacked([*images[:2], *cropped])}
+    count = len(inputs if isinstance(inputs, list) else next(iter(inputs.values())))
     _write(part, inputs, None, np.arange(count), workload.source, original)
 
 
@@ -218,17 +236,23 @@ def _write(
     part: Part, inputs: Inputs, labels: Any, units: np.ndarray, source: Source, original: Predictor
 ) -> Truth:
     part.save_inputs(inputs)
-    if source.per_token and source.text and isinstance(inputs, list):
-        encodings = source.text.tokenizer.encode_batch(inputs)
+    if source.per_token and isinstance(original.feeder, TextFeeder) and isinstance(inputs, list):
+        if labels and source.preprocess:
+            raise InputError("`preprocess` would move the words from under their tags.")
+        feeder, is_language = original.feeder, source.task == "language"
+        encodings = feeder.tokenizer.encode_batch(inputs) if labels else feeder.encode(inputs)
         classes = np.full((len(inputs), max(map(len, encodings))), UNSCORED)
         for row, encoding in enumerate(encodings):
-            found = token_classes(inputs[row], encoding, labels[row]) if labels else 0
-            classes[row, : len(encoding)] = found
+            if is_language:
+                classes[row, : len(encoding.ids[1:])] = encoding.ids[1:]
+            else:
+                found = token_classes(inputs[row], encoding, labels[row]) if labels else 0
+                classes[row, : len(encoding)] = found
         scored = classes != UNSCORED
-        part.save_scored_tokens(scored)
+        part.save_scored_tokens(scored, classes if is_language else None)
         labels, units = labels and classes[scored], np.repeat(units, scored.sum(axis=1))
     with as_input_error("The model fails on its data"):
-        reference = part.collect(original.predict, REFERENCE_CALL_ROWS)
+        reference = part.collect(original.scored_instead or original.predict, REFERENCE_CALL_ROWS)
     if not all_finite(reference):
         raise InputError("The model fails on its data: some rows give NaN or infinity.")
     truth = Truth(reference, None if labels is None else np.asarray(labels), units)

@@ -8,13 +8,13 @@ import numpy as np
 
 from autotune.search.gate import bounds
 from autotune.search.gate.hidden import differences, hidden_harm
+from autotune.workload import boxes
 from autotune.workload.bundle import Part
 from autotune.workload.metrics import (
     Outputs,
     Scoring,
     Truth,
     all_finite,
-    equal_within_tolerance,
     row_errors,
     spread,
 )
@@ -56,13 +56,16 @@ def judge(scoring: Scoring, outputs: Outputs, truth: Truth, floor: float, rows: 
         lower_bound=1.0,
         error_limits=error_limits(outputs, truth.reference),
     )
-    if equal_within_tolerance(outputs, truth.reference):
+    if scoring.equal(outputs, truth.reference):
         return verdict
     bound = _bound(scoring, outputs, truth, verdict.original_score)
     target = 1 - 2 * (1 - floor)
     verdict = replace(verdict, lower_bound=bound(1), stops_walk=not bound(1) > target)
     verdict = replace(verdict, differences=differences(scoring, outputs, truth))
     kept = f"keeps {verdict.kept:.2%} of the {scoring.metric_name}"
+    if scoring.lower_is_better:
+        before, after = map(scoring.shown, (verdict.original_score, verdict.score))
+        kept = f"has {scoring.metric_name} {after:.4g} against {before:.4g} and so keeps {verdict.kept:.2%}"
     if not verdict.kept >= floor:
         return replace(verdict, status="failed", reason=f"{kept}, under the floor of {floor:.2%}")
     if harm := hidden_harm(scoring, outputs, truth, floor):
@@ -83,8 +86,14 @@ def _bound(scoring: Scoring, outputs: Outputs, truth: Truth, original_score: flo
     if scoring.metric in ("accuracy", "agreement") and units == len(targets):
         right = [scoring.decisions(each) == targets for each in (scores, reference)]
         return bounds.score_test_bound(*right)
-    support = units * min(original_score, 1)
-    if scoring.metric == "average_precision":
+    support = units * (1 if scoring.lower_is_better else min(original_score, 1))
+    if scoring.task == "labels":
+        support = len(np.unique(truth.units[targets.any(axis=1)]))
+    elif scoring.task == "boxes":
+        support = len(
+            np.unique(truth.units[(targets[..., boxes.CLASS] != boxes.NO_BOX).any(axis=1)])
+        )
+    elif scoring.metric == "average_precision":
         support = len(np.unique(truth.units[targets != scoring.common_class]))
     elif scoring.metric == "f1":  # each class weighs the same, so small ones carry the score
         counts = np.unique(targets, return_counts=True)[1]

@@ -9,6 +9,7 @@ from autotune.host.lock import OutOfTime
 from autotune.host.sandbox import SandboxError
 from autotune.measure.server import Measurement
 from autotune.measure.turns import Turns
+from autotune.phrases import counted
 from autotune.search.budget import GRACE_S
 from autotune.search.gate import packaging, speed
 from autotune.search.gate.accuracy import Verdict
@@ -43,6 +44,7 @@ class Decision:
     champion_stands: bool = False
     champion_speedup: float | None = None
     findings: dict[str, str] = field(default_factory=dict)  # by variant, for the summary
+    refused: list[str] = field(default_factory=list)  # those of them that failed a check
 
 
 class Gate:
@@ -87,13 +89,14 @@ class Gate:
             decision.champion_stands = examiner.judge(champion.entrant).status == "passed"
         self._say("choosing finalists")
         finalists = examiner.choose_finalists(results, self._original)
-        self._say(f"checking {len(finalists)} finalists on the holdout")
+        self._say(f"checking {counted(len(finalists), 'finalist')} on the holdout")
         walked = examiner.walk(
             finalists, schedule.budget.deadline - schedule.finish_s(finalists, self._original)
         )
         for each in finalists:
             if verdict := walked.verdicts.get(examiner.entrant(each.recipe)):
                 decision.findings[str(each.recipe)] = verdict.reason
+                decision.refused += [str(each.recipe)] * (verdict.status == "failed")
             elif not each.quality.exact:
                 decision.findings[str(each.recipe)] = "not checked, since a safer variant failed"
 
@@ -144,6 +147,7 @@ class Gate:
                     entrant, path, verdict, turns.measurement, speed.speedup(turns, original)
                 )
             self._decision.findings[str(entrant.recipe)] += f"; {fault}"
+            self._decision.refused.append(str(entrant.recipe))
         return None
 
     def _package(self, entrant: Entrant, path: Path, verdict: Verdict) -> str | None:

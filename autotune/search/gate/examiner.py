@@ -21,7 +21,6 @@ from autotune.search.gate.walk import Walk, walk
 from autotune.storage import digest, folder_digest
 from autotune.trial import Bench, Scored
 from autotune.workload.bundle import Part
-from autotune.workload.metrics import equal_within_tolerance
 
 _content = cache(folder_digest)
 
@@ -123,7 +122,7 @@ class Examiner:
                 server.ask(Server.outputs, bundle.probes),
                 bundle.probes.truth().reference,
             )
-            if equal_within_tolerance(outputs, reference):
+            if bundle.facts.scoring.equal(outputs, reference):
                 score = bundle.facts.original_score
                 reason = "equals the original on the search rows and a few of the holdout's"
                 limits = error_limits(outputs, reference)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import stats
 
+from autotune.workload import boxes
 from autotune.workload.metrics import (
     TINY,
     Outputs,
@@ -40,6 +41,8 @@ def hidden_harm(scoring: Scoring, outputs: Outputs, truth: Truth, floor: float) 
 def differences(scoring: Scoring, outputs: Outputs, truth: Truth) -> dict[str, float]:
     """How the raw outputs depart from the original's, which a score that holds does not show."""
     scores, reference = outputs[scoring.output], truth.reference[scoring.output]
+    if scoring.task == "boxes":
+        return {"box_agreement": 1 - scoring.drift(outputs, truth.reference)}
     found = {"output_error": _error(scores, reference)}
     if scoring.task == "classes":
         decided, original = scoring.decisions(scores), scoring.decisions(reference)
@@ -61,6 +64,20 @@ def _harms(scoring: Scoring, outputs: Outputs, truth: Truth, allowed: float) -> 
         if scoring.threshold is not None and flipped > FLIPS * allowed:
             yield f"flips {flipped:.1%} of the decisions at the threshold"
         yield from _shift(scoring.probabilities(scores), scoring.probabilities(reference), allowed)
+    elif scoring.task == "labels":
+        marks, one = scoring.targets(truth), scoring.of_one_label()
+        for at, (ours, theirs) in enumerate(
+            zip(as_rows(scores).T, as_rows(reference).T, strict=True)
+        ):
+            column = Truth({one.output: theirs[:, None]}, marks[:, at], truth.units)
+            harms = _harms(one, {one.output: ours[:, None]}, column, allowed)
+            yield from (f"for label {at}, {harm}" for harm in harms)
+    elif scoring.task == "boxes":
+        if (lost := scoring.drift(outputs, truth.reference)) > OTHER_ERROR * allowed:
+            yield f"it moves, adds or loses {lost:.0%} of the boxes"
+        changes = boxes.score_changes(scores, reference)
+        if len(changes) and _clearly_beyond(changes, PROBABILITY_SHIFT * allowed):
+            yield f"its boxes' scores shift by {changes.mean():+.3f} on average"
     elif scoring.task == "embeddings":
         yield from _broken_index(as_rows(scores), as_rows(reference), allowed)
     for name, expected in truth.reference.items():

@@ -1,6 +1,7 @@
 """Packages a variant, and checks the package as a user would load it."""
 
 import contextlib
+import json
 import os
 import tempfile
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 from autotune.backends import BACKENDS
 from autotune.measure.server import Server
 from autotune.recipe import Recipe
+from autotune.runtime.pickles import ENVIRONMENT_FILE
 from autotune.tracking.package import load_package, save_package
 from autotune.trial import Bench
 from autotune.workload.metrics import Outputs, all_finite, row_errors, spread
@@ -23,8 +25,11 @@ REPRODUCTION_ERROR = 1e-3
 
 def package(bench: Bench, recipe: Recipe, path: Path) -> None:
     artifact = bench.builder.artifact(recipe)
+    # An eager module, a part's host and the user's functions each say what they import.
+    environments = [json.loads(file.read_text()) for file in artifact.rglob(ENVIRONMENT_FILE)]
+    packages = [name for each in environments for name in each["packages"]]
     save_package(
-        path, artifact, bench.settings(recipe), BACKENDS[recipe.runtime].packages(artifact)
+        path, artifact, bench.settings(recipe), [BACKENDS[recipe.runtime].package(), *packages]
     )
 
 

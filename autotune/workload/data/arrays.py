@@ -1,7 +1,9 @@
 """`.npz` files and Python datasets."""
 
+import time
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,15 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.errors import InputError
 from autotune.workload import usercode
-from autotune.workload.data.rows import Rows, Wanted, find, find_roles, listing, refuse_oversize
+from autotune.workload.data.rows import (
+    Rows,
+    Wanted,
+    find,
+    find_roles,
+    listing,
+    refuse_oversize,
+    stacked,
+)
 
 # A larger dataset is sampled: a search uses no more.
 MAX_DATASET_ROWS = 50_000
@@ -29,7 +39,9 @@ def read_npz(path: Path, wanted: Wanted) -> Rows:
 def read_dataset(reference: str, wanted: Wanted) -> Rows:
     fields: dict[str, list[Any]] = {}
     size = 0
-    items, shuffled = _items(usercode.call_function(reference), reference)
+    data = usercode.call_function(reference)
+    items, shuffled = _items(data, reference)
+    started = time.perf_counter()
     for count, item in enumerate(items):
         if count >= MAX_DATASET_ROWS or size > MAX_DATASET_BYTES:
             if shuffled:
@@ -44,7 +56,11 @@ def read_dataset(reference: str, wanted: Wanted) -> Rows:
             fields.setdefault(name, []).append(value)
             size += 3 * value.width * value.height if isinstance(value, Image.Image) else 0
             size += getattr(value, "nbytes", 0)
-    return _rows(fields, wanted, reference) if fields else Rows(reference)
+    if not fields:
+        return Rows(reference)
+    seconds = (time.perf_counter() - started) / max(getattr(data, "num_workers", 1), 1)
+    rows = _rows(fields, wanted, reference)
+    return replace(rows, row_s=seconds / len(rows))
 
 
 def _items(data: Any, reference: str) -> tuple[Iterable[Any], bool]:
@@ -87,7 +103,7 @@ def _name_fields(item: Any, wanted: Wanted) -> dict[str, Any]:
     values = list(item) if isinstance(item, tuple | list) else [item]
     fields = {}
     if len(values) > max(1, 1 if wanted.text else wanted.required_arguments):
-        fields[wanted.label or "label"] = values.pop()
+        fields[next(iter(wanted.labels), "label")] = values.pop()
     if len(values) == 1 and isinstance(values[0], Mapping):
         return fields | dict(values[0])
     names = [*wanted.arguments, *(f"input_{index}" for index in range(len(values)))]
@@ -95,24 +111,30 @@ def _name_fields(item: Any, wanted: Wanted) -> dict[str, Any]:
 
 
 def _rows(fields: Mapping[str, Any], wanted: Wanted, origin: str) -> Rows:
-    names, label, group = find_roles(list(fields), wanted, origin)
+    names, labels, group = find_roles(list(fields), wanted, origin)
     if not wanted.inputs and len(names) > 1:
         # Leftovers could be labels under another name, which must not go unused.
         stray = [name for name in names if not find(name, wanted.arguments, origin, False)]
-        if stray and (label is None or len(stray) == len(names)):
+        if stray and (not labels or len(stray) == len(names)):
             raise InputError(
                 f"{origin}: the model's forward takes {listing(wanted.arguments)}, not "
                 f"{listing(stray)}. Set `label:` or `inputs:` to say what they are."
             )
         names = [name for name in names if name not in stray]
-    used = [name for name in (*names, label, group) if name]
+    used = [name for name in (*names, *labels, group) if name]
     if any(np.ndim(fields[name]) == 0 for name in used if isinstance(fields[name], np.ndarray)):
         raise InputError(f"{origin}: every array needs one entry a row.")
     if len({len(fields[name]) for name in used}) > 1:
         counts = ", ".join(f"{name} has {len(fields[name])}" for name in used)
         raise InputError(f"{origin}: the numbers of rows differ: {counts}.")
-    rows = Rows(origin, labels=fields.get(label or ""), groups=fields.get(group or ""))
+    rows = Rows(origin, groups=fields.get(group or ""))
+    if labels:
+        given = [fields[name] for name in labels]
+        rows.labels = np.column_stack(given) if len(given) > 1 else given[0]
     first = fields[names[0]]
+    if len(first) and isinstance(first[0], str) and len(wanted.inputs or ()) == 2:
+        rows.texts = list(zip(*(map(str, fields[name]) for name in names), strict=True))
+        return replace(rows, columns=names)
     if len(first) and isinstance(first[0], str | Image.Image) and len(names) > 1:
         raise InputError(f"{origin}: set `inputs:` to one of {listing(names)}.")
     if len(first) and isinstance(first[0], str):
@@ -125,11 +147,13 @@ def _rows(fields: Mapping[str, Any], wanted: Wanted, origin: str) -> Rows:
 
 
 def _stack(values: Any, name: str, origin: str) -> np.ndarray:
-    if isinstance(values, list) and len(shapes := {np.shape(value) for value in values}) > 1:
+    if isinstance(values, list) and len({np.ndim(value) for value in values}) > 1:
+        shapes = sorted({np.shape(value) for value in values})
         raise InputError(
-            f"{origin}: the rows of `{name}` must share one shape, not {listing(sorted(shapes), 3)}."
+            f"{origin}: the rows of `{name}` must have equally many axes, not {listing(shapes, 3)}."
         )
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{origin}: `{name}` must hold numbers, not {array.dtype}.")
-    return array
+    array = stacked(values) if isinstance(values, list) else values
+    dtype = np.asarray(array[0]).dtype if array.dtype == object else array.dtype
+    if dtype.kind not in "biuf":
+        raise InputError(f"{origin}: `{name}` must hold numbers, not {dtype}.")
+    return np.asarray(array)

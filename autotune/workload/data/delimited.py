@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from autotune.errors import InputError
-from autotune.workload.data.rows import canonical, refuse_oversize
+from autotune.workload.data.rows import Rows, canonical, refuse_oversize
 
 SEPARATORS = ("\t", ",", ";", "|")
 SAMPLE_CHARACTERS = 1_000_000
@@ -23,8 +23,7 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 Record = tuple[int, list[str]]  # a line number and its cells
 
 
-def read_delimited(path: Path, known_names: Collection[str]) -> pd.DataFrame:
-    """Every cell as text, indexed by line number. `known_names` help to find the header."""
+def _read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -32,6 +31,17 @@ def read_delimited(path: Path, known_names: Collection[str]) -> pd.DataFrame:
             f"{path} is not UTF-8 (at byte {error.start}). Save it as UTF-8."
         ) from None
     refuse_oversize(str(path), rows=text.count("\n"))
+    return text
+
+
+def read_lines(path: Path) -> Rows:
+    """One text a line."""
+    return Rows(str(path), texts=[line for line in _read_text(path).split("\n") if line.strip()])
+
+
+def read_delimited(path: Path, known_names: Collection[str]) -> pd.DataFrame:
+    """Every cell as text, indexed by line number. `known_names` help to find the header."""
+    text = _read_text(path)
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     text = re.sub(r'\A"?sep=."?(?=\n)', "", text)  # Excel's hint
     known = {canonical(name) for name in known_names}

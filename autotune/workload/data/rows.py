@@ -16,8 +16,8 @@ MAX_ROWS = 5_000_000
 MAX_BYTES = 4_000_000_000
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm")
 
-# What `predict` takes: texts, or arrays by argument name.
-Inputs = list[str] | dict[str, np.ndarray]
+# Texts or pairs of them, or arrays by argument name. Rows of several shapes are an array of objects.
+Inputs = list[Any] | dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Wanted:
 
     arguments: Sequence[str] = ()  # of the model's forward
     required_arguments: int = 1
-    text: bool = False
+    text: bool | None = False  # None: a `preprocess` function takes whatever there is
     inputs: Sequence[str] | None = None
-    label: str | None = None
+    labels: Sequence[str] = ()
     group: str | None = None
     label_required: bool = False
     group_required: bool = False
@@ -37,12 +37,13 @@ class Wanted:
 @dataclass
 class Rows:
     origin: str
-    texts: list[str] | None = None
+    texts: list[Any] | None = None
     images: list[Path | Image.Image] | None = None
     arrays: dict[str, np.ndarray] | None = None
     labels: Sequence[Any] | np.ndarray | None = None
     groups: Sequence[Any] | np.ndarray | None = None
     columns: list[str] = field(default_factory=list)  # the table columns that the inputs came from
+    row_s: float = 0.0  # that a dataset took to give a row
 
     def __len__(self) -> int:
         return len(
@@ -52,7 +53,8 @@ class Rows:
     def keys(self) -> list[str]:
         """A hash of each row's input, the same for duplicates."""
         if self.texts is not None:
-            return [digest(" ".join(text.lower().split()).encode()) for text in self.texts]
+            texts = (text if isinstance(text, str) else "\0".join(text) for text in self.texts)
+            return [digest(" ".join(text.lower().split()).encode()) for text in texts]
         if self.images is not None:
             return [
                 digest(image.read_bytes() if isinstance(image, Path) else image.tobytes())
@@ -72,12 +74,22 @@ class Rows:
         assert self.images is not None
         if transform is None:
             raise InputError(
-                f"{self.origin} holds images, but the model has no transform for them. Set a "
-                "`transform` attribute on it, or give `data` as a function that returns tensors."
+                f"{self.origin} holds images, but the model has no transform for them. Set "
+                "`preprocess`, or a `transform` attribute on the model."
             )
         pixels = [_preprocess(self.images[index], transform) for index in indices]
-        with as_input_error("The model's transform must give every image one size"):
-            return {"image": np.stack(pixels)}
+        return {"image": stacked(pixels, uneven=transform is untouched)}
+
+
+def untouched(image: Image.Image) -> Image.Image:
+    """The transform where the served model prepares its images itself, from a list."""
+    return image
+
+
+def stacked(rows: Sequence[np.ndarray], uneven: bool = False) -> np.ndarray:
+    if not uneven and len({np.shape(row) for row in rows}) == 1:
+        return np.asarray(rows)
+    return np.fromiter(map(np.asarray, rows), object, len(rows))
 
 
 def _preprocess(image: Path | Image.Image, transform: Callable[[Any], Any]) -> np.ndarray:
@@ -105,19 +117,22 @@ def find(name: str, available: Sequence[str], origin: str, required: bool = True
 
 def find_roles(
     available: Sequence[str], wanted: Wanted, origin: str
-) -> tuple[list[str], str | None, str | None]:
+) -> tuple[list[str], list[str], str | None]:
     """The names of the inputs (or of all that could be), the labels and the groups."""
-    label = find(wanted.label or "label", available, origin, wanted.label_required)
-    if label is None and wanted.label is None:
-        label = find("labels", available, origin, required=False)
+    found = (
+        find(name, available, origin, wanted.label_required) for name in wanted.labels or ["label"]
+    )
+    labels = list(filter(None, found))
+    if not labels and not wanted.labels:
+        labels = list(filter(None, [find("labels", available, origin, required=False)]))
     group = wanted.group and find(wanted.group, available, origin, wanted.group_required)
     if wanted.inputs:
         inputs = [str(find(name, available, origin)) for name in wanted.inputs]
     else:
-        inputs = [name for name in available if name not in (label, group)]
+        inputs = [name for name in available if name not in (*labels, group)]
     if not inputs:
         raise InputError(f"{origin} has no inputs, only {listing(available)}.")
-    return inputs, label, group
+    return inputs, labels, group
 
 
 def listing(names: Sequence[Any], most: int = 8) -> str:

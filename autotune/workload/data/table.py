@@ -58,20 +58,26 @@ READERS: dict[str, Callable[[Path, Collection[str]], pd.DataFrame]] = {
 
 
 def read_table(path: Path, wanted: Wanted) -> Rows:
-    named = [name for name in (wanted.label, wanted.group, *(wanted.inputs or ())) if name]
+    named = [name for name in (*wanted.labels, wanted.group, *(wanted.inputs or ())) if name]
     table = READERS[path.suffix.lower()](path, [*_USUAL_HEADERS, *named])
     if table.empty:
         raise InputError(f"{path} has no rows.")
     table = _without_nameless_columns(table, path)
-    names, label, group = find_roles(list(table.columns), wanted, str(path))
+    names, labels, group = find_roles(list(table.columns), wanted, str(path))
     rows = Rows(str(path))
-    if label:
-        rows.labels = _labels(table[label], path)
+    if len(labels) > 1:
+        rows.labels = np.column_stack([_numbers(table[name], path) for name in labels])
+    elif labels:
+        rows.labels = _labels(table[labels[0]], path)
     if group:
         rows.groups = [str(value).strip() for value in _complete(table[group], path)]
     pictures = [name for name in names if _holds_image_paths(table[name])]
-    if wanted.text:
-        wordy = names if len(names) == 1 else [name for name in names if _holds_text(table[name])]
+    wordy = [name for name in names if wanted.text is not False and _holds_text(table[name])]
+    is_text = wanted.text or bool(wordy and not pictures)
+    if is_text and len(wanted.inputs or ()) == 2:
+        rows.columns = names
+        rows.texts = list(zip(*(_texts(table[name], path) for name in names), strict=True))
+    elif is_text:
         rows.columns = [_only(wordy or names, path, "text")]
         rows.texts = _texts(table[rows.columns[0]], path)
     elif pictures:
@@ -111,7 +117,8 @@ def _only(names: list[str], path: Path, content: str) -> str:
     if len(names) > 1:
         raise InputError(
             f"{path}: any of {listing(names)} could hold the {content}. "
-            "Set `inputs:` to the one that does, and `label:` if one holds labels."
+            f"Set `inputs:` to the one that does{' or to a pair' * (content == 'text')}, "
+            "and `label:` if one holds labels."
         )
     return names[0]
 
@@ -141,6 +148,8 @@ def _labels(column: pd.Series, path: Path) -> list[Any]:
 
 def _holds_text(column: pd.Series) -> bool:
     sample = column.head(200)
+    if isinstance(first := sample.iloc[0], list | np.ndarray):
+        return any(isinstance(each, str) for each in first)
     return bool((_to_numbers(sample).isna() & ~_blank(sample)).any())
 
 

@@ -1,15 +1,23 @@
 """A `model:` reference -> the module and its preprocessing."""
 
+from pathlib import Path
+
 import torch
 
+from autotune.config import is_model_file
 from autotune.errors import InputError, as_input_error, require_extra
 from autotune.workload.models.source import Source
 
 
-def load_model(reference: str) -> Source:
+def load_model(reference: str, downloaded: Path | None = None) -> Source:
+    """An MLflow model is `downloaded` already."""
     scheme, _, name = reference.partition(":")
     with as_input_error(f"Could not load {reference}"):
-        if scheme == "hf":
+        if downloaded:
+            from autotune.workload.models.flavours import load
+
+            name = str(downloaded)
+        elif scheme == "hf":
             require_extra("hf", "transformers", "tokenizers")
             from autotune.workload.models.huggingface import load
         elif scheme == "timm":
@@ -19,13 +27,19 @@ def load_model(reference: str) -> Source:
             from autotune.workload.models.python import load
 
             name = reference
+        elif is_model_file(reference):
+            from autotune.workload.models.graphs import load
+
+            name = reference
         else:
             raise InputError(
-                f"`model` must be hf:ID_OR_FOLDER, timm:NAME or file.py:function, not {reference}."
+                "`model` must be hf:ID_OR_FOLDER, timm:NAME, file.py:function, models:/NAME@ALIAS, "
+                f"runs:/ID/PATH, a .pt2 file or an .onnx file, not {reference}."
             )
         source = load(name)
         source.module.eval().cpu()
-        if any(weight.element_size() < 4 for weight in _float_weights(source.module)):
+        halved = any(weight.element_size() < 4 for weight in _float_weights(source.module))
+        if halved and source.form == "module":
             source.module.float()
         return source
 

@@ -13,10 +13,19 @@ def load(name: str) -> Source:
     module = usercode.call_function(name)
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"{name} must return an nn.Module, not {type(module).__name__}.")
-    if hasattr(module, "pretrained_cfg"):
-        from autotune.workload.models.timm_hub import describe
+    source = describe(module)
+    entry, _ = usercode.split_reference(name)
+    source.code_root = entry.parent
+    files, source.imports = usercode.imported_by(entry)
+    source.code_files |= files
+    return source
 
-        source = describe(module)
+
+def describe(module: torch.nn.Module) -> Source:
+    if hasattr(module, "pretrained_cfg"):
+        from autotune.workload.models import timm_hub
+
+        source = timm_hub.describe(module)
     else:
         source = Source(module)
     if callable(transform := vars(module).get("transform")):
@@ -30,8 +39,5 @@ def load(name: str) -> Source:
     ]
     source.input_names = [parameter.name for parameter in parameters]
     source.required_inputs = sum(parameter.default is parameter.empty for parameter in parameters)
-    entry, _ = usercode.split_reference(name)
-    source.code_root = entry.parent
-    source.code_files, source.imports = usercode.imported_by(entry)
-    source.code_files |= set(usercode.user_modules().values())
+    source.code_files = set(usercode.user_modules().values())
     return source

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from autotune.errors import InputError
+from autotune.workload.bundle import Form
+from autotune.workload.data.rows import find, listing, stacked
 from autotune.workload.metrics import Task
 
 
@@ -52,5 +55,41 @@ class Source:
     code_files: set[Path] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)  # top-level modules that the code names
     settings: Any = None  # whatever else decides its outputs, for the fingerprint
-    # The library's own way from texts to outputs, against which ours is checked.
-    library_predict: Callable[[list[str]], Any] | None = None
+    # The library's own way from rows to outputs, against which ours is checked.
+    library_predict: Callable[[list[Any]], Any] | None = None
+    form: Form = "module"
+    input_types: dict[str, str] = field(default_factory=dict)  # that a graph fixes
+    batch_limits: list[int] | None = None  # the fewest and most rows that a graph takes
+    linear_share: float | None = None  # of a graph, which has no layers to count
+    onnx_file: Path | None = None
+    detector: dict[str, Any] | None = None
+    preprocess: Callable[[Any], Any] | None = None
+
+    def as_arguments(self, arrays: dict[str, np.ndarray], origin: str) -> dict[str, np.ndarray]:
+        """Named after forward's arguments, in their order, in the model's types."""
+        arguments = self.input_names
+        matched = {find(name, arguments, origin, required=False): a for name, a in arrays.items()}
+        if None not in matched:
+            arrays = {name: matched[name] for name in arguments if name in matched}
+        elif len(arrays) == 1 and arguments:
+            arrays = {arguments[0]: next(iter(arrays.values()))}
+        elif arguments and len(arrays) > len(arguments):
+            raise InputError(
+                f"{origin} has {listing(list(arrays))}; forward takes {listing(arguments)}."
+            )
+        elif self.form != "module" and len(arrays) > 1 and "input_0" not in arrays:
+            raise InputError(
+                f"{origin} has {listing(list(arrays))}; the graph takes {listing(arguments)}."
+            )
+        doubles = any(each.dtype == torch.float64 for each in self.module.parameters())
+        floats = "float64" if doubles else "float32"
+        return {name: _cast(a, self.input_types.get(name), floats) for name, a in arrays.items()}
+
+
+def _cast(array: np.ndarray, wanted: str | None, floats: str) -> np.ndarray:
+    if array.dtype == object:
+        return stacked([_cast(row, wanted, floats) for row in array], uneven=True)
+    cast = array.astype(wanted or (floats if array.dtype.kind == "f" else array.dtype), copy=False)
+    if cast.dtype.kind != "f" and cast is not array and not np.array_equal(cast, array):
+        raise InputError(f"The model takes {wanted} values, which the data does not hold.")
+    return cast

@@ -1,0 +1,1 @@
+"""A search's record, told to people and programs."""
