@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autotune.backends import BACKENDS
+from autotune.backends import adapt
 from autotune.backends.builder import Builder
 from autotune.config import Config, load_config
 from autotune.host.hardware import Hardware, detect_hardware
@@ -19,6 +19,7 @@ from autotune.measure.timing import Stint
 from autotune.measure.turns import take_turns
 from autotune.recipe import Recipe
 from autotune.runtime.feeds import feeder
+from autotune.search.loader import Loader
 from autotune.trial import Bench
 from autotune.workload.bundle import Bundle
 from autotune.workload.metrics import drift
@@ -32,6 +33,9 @@ RECIPES = [
     Recipe(precision="tf32", launch="graphs"),
     Recipe(precision="fp16", launch="graphs"),
     Recipe(precision="fp16", launch="autotuned"),
+    Recipe(precision="fp16", launch="graphs", options=("two-of-four",)),
+    Recipe("onnxruntime", precision="fp16", fusion=True),
+    Recipe("onnxruntime", precision="fp16", fusion=True, options=("tensorrt",)),
     Recipe("inductor", precision="fp16", launch="graphs"),
     Recipe("inductor", precision="fp16", launch="autotuned"),
     Recipe("inductor", "fp8", precision="bf16", launch="graphs"),
@@ -67,24 +71,19 @@ class Peer:
         return outputs
 
 
-def prepare(config: Config, cache: Path) -> Path:
-    from autotune.workload.prepare import prepare
-
-    return prepare(config, cache, PREPARED_FOR_S, "cuda")
-
-
 def race(config: Config, hardware: Hardware, work: Path, arguments: argparse.Namespace) -> None:
     assert hardware.gpu is not None
     confines = Confines(hardware.cores, gpu=hardware.gpu.uuid, log=arguments.log)
     with Sandbox(confines) as sandbox:
-        bundle = Bundle(sandbox.call(prepare, config, work / "cache"))
+        sandbox.host(Loader, config, None, "cuda", work / "cache", PREPARED_FOR_S)
+        bundle = Bundle(sandbox.ask(Loader.folder))
     for rows in arguments.rows:
         bench = Bench(Builder(bundle, hardware), confines, rows, tuned_batches=True)
         size = min(rows, arguments.batch_size)
         streams = min(-(-rows // size), 4)
         sized = partial(replace, batch_size=size, threads=len(hardware.cores), streams=streams)
-        recipes = [BACKENDS[e.runtime].adapt(sized(e), hardware, bundle.facts) for e in RECIPES]
-        entrants: dict[str, Any] = {_name(each): (each, None) for each in recipes if each}
+        recipes = [adapt(sized(each), hardware, bundle.facts) for each in RECIPES]
+        entrants: dict[str, Any] = {_name(e): (e, None) for e in recipes if isinstance(e, Recipe)}
         entrants[PEER] = (recipes[0], partial(Peer, bundle, size))
         print(f"\n## {config.name}: {rows} rows a call, in batches of {size}\n", flush=True)
         _report(bench, entrants, arguments.seconds)
