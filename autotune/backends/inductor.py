@@ -123,6 +123,8 @@ def _quantize(module: Any, quantization: str, device: str) -> None:
     import torch
     from torchao import quantization as ao
 
+    from autotune.backends import modules
+
     def fits(layer: Any, _: str = "") -> bool:
         tile = INT4_BLOCK if quantization == "int4" else _MATRIX_TILE
         return type(layer) is torch.nn.Linear and not any(e % tile for e in layer.weight.shape)
@@ -130,6 +132,10 @@ def _quantize(module: Any, quantization: str, device: str) -> None:
     if not any(map(fits, module.modules())):
         raise ValueError(f"the model has no linear layer of a shape that {quantization} takes")
     ao.quantize_(module, _number_format(quantization, device), fits)
+    if quantization == "dynamic" and device == "cuda":
+        for name, layer in list(module.named_modules(remove_duplicate=False)):
+            if fits(layer):
+                module.set_submodule(name, modules.SpareRows(layer))
 
 
 def _number_format(quantization: str, device: str) -> Any:

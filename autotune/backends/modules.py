@@ -84,6 +84,21 @@ class Positional(torch.nn.Module):
         return self.network(*inputs)
 
 
+class SpareRows(torch.nn.Module):
+    """cuBLAS refuses an int8 product of 16 rows or fewer, and a graph cannot branch on them."""
+
+    ROWS = 16
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        outputs = self.layer(torch.nn.functional.pad(rows, (0, 0, 0, self.ROWS)))
+        return outputs[: rows.shape[0]].reshape(*inputs.shape[:-1], -1)
+
+
 class _NamedSqueezes(TorchFunctionMode):
     """A bare `squeeze()` has a rank that depends on the rows, which OpenVINO cannot compile."""
 
