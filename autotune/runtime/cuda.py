@@ -1,5 +1,6 @@
 """Ways to launch a model on a GPU. Each returns only when the outputs are on the host."""
 
+import gc
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +37,8 @@ class Launcher:
         self._lanes: queue.LifoQueue[_Lane] = queue.LifoQueue()
         for _ in range(settings.streams if settings.launch != "plain" else 0):
             self._lanes.put(_Lane())
-        torch.cuda.synchronize()  # the lanes do not wait for weights on the default stream
+        # The lanes do not wait for weights. Waiting for the whole GPU would spoil another's capture.
+        torch.cuda.current_stream().synchronize()
 
     def __call__(self, feed: Feed) -> list[np.ndarray]:
         if self._settings.launch == "plain":
@@ -69,7 +71,7 @@ class Launcher:
         )
         if (graph := lane.graphs.get(shape)) is None:
             graph = _Graph(feed, *shape, self._padding)
-            with _launching:
+            with _launching, _no_collection():
                 graph.capture(self._launch, lane)
             lane.graphs[shape] = graph
         graph.fill(feed)
@@ -143,6 +145,18 @@ class _Graph:
 
 def _shared(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing a discarded model's graphs in the middle of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
