@@ -11,6 +11,7 @@ import torch
 
 from autotune.backends import adapt
 from autotune.compress import downsample
+from autotune.measure.profile import MODEL
 from autotune.recipe import Recipe, Round
 from autotune.runtime.inductor_engine import PLATFORM_FILE
 from autotune.runtime.predictor import Predictor
@@ -45,6 +46,14 @@ RECIPES = [
         for each in ("fp8", "dynamic", "int4")
     ),
 ]
+GREEDY = """import torch, shapes
+class Greedy(shapes.Net):
+    def forward(self, image):
+        torch.empty(10**12 if len(image) > 64 else 1, device=image.device)
+        return super().forward(image)
+def model():
+    return Greedy()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -153,3 +162,26 @@ def test_a_model_for_the_cpu_recovers_on_the_gpu(tmp_path):
     starved = replace(bench.builder, hardware=replace(hardware, gpu_memory_mb=0.001))
     result = run_trial(replace(bench, builder=starved), replace(cut, recovery=(Round(0.6, 1),)))
     assert "CUDA out of memory" in result.failure.cause
+
+
+def test_the_profile_times_the_gpus_kernels(project, tmp_path):
+    project.prepare(device="cuda")
+    found = project.loader.profile(2, tmp_path / "trace.json")
+    assert found.stages_ms[MODEL] > 0
+    assert any("conv" in each.name and each.ms > 0 for each in found.operators)
+    assert all(each.name.startswith("aten::") for each in found.operators)
+    names = [each.name for each in found.modules]
+    assert "features.0" in names
+    assert len(names) == len(set(names))
+    assert any("HtoD" in each.name for each in found.copies)
+    assert any("DtoH" in each.name for each in found.synchronisations)
+    assert '"kernel"' in (tmp_path / "trace.json").read_text()
+
+
+@pytest.mark.parametrize("launch", ["plain", "graphs"])
+def test_a_batch_that_does_not_fit_fails_for_memory_and_a_smaller_one_runs(project, launch):
+    (project.folder / "greedy.py").write_text(GREEDY)
+    project.configure(model="greedy.py:model")
+    bench = replace(bench_for(project.prepare(device="cuda"), "cuda"), request_rows=None)
+    assert run_trial(bench, Recipe(batch_size=256, launch=launch)).failure.kind == "memory"
+    assert run_trial(bench, Recipe(batch_size=8, launch=launch)).failure is None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, record_function
 
 from autotune.measure import profile as stages
@@ -21,7 +22,8 @@ MOST_TRACED_CALLS, MOST_TIMED_CALLS = 3, 200
 WRAPPER_SHARE = 0.95  # of a module's time in one child, which then tells more
 _MODULE = "module: "
 _COPIES = ("aten::copy_", "aten::clone", "aten::_to_copy", "Memcpy")
-_SYNCHRONISATIONS = ("aten::item", "aten::nonzero", "Memcpy DtoH", "cudaStreamSynchronize")
+_SYNCHRONISATIONS = ("aten::item", "aten::nonzero")
+_GPU_READ = "Memcpy DtoH"  # one for each read, whichever operator asked for it
 
 
 def profile(model: Predictor, rows: Part, loading_s: float, seconds: float, trace: Path) -> Profile:
@@ -48,7 +50,13 @@ def profile(model: Predictor, rows: Part, loading_s: float, seconds: float, trac
             with record_function("predict"):
                 model.predict(rows.inputs([row]))
     run.export_chrome_trace(str(trace))
-    events = [each for each in run.key_averages() if each.key != "predict"]
+    # A GPU's own events repeat the time of the operators and modules that launched them.
+    events = [
+        each
+        for each in run.key_averages()
+        if each.key != "predict" and (each.device_type == DeviceType.CPU or "Memcpy" in each.key)
+    ]
+    waits = _GPU_READ if on_gpu else _SYNCHRONISATIONS
     modules = [
         _cost(each, calls, on_gpu, own=False) for each in events if each.key.startswith(_MODULE)
     ]
@@ -60,7 +68,7 @@ def profile(model: Predictor, rows: Part, loading_s: float, seconds: float, trac
         operators=_costliest([each for each in others if "::" in each.name]),
         modules=_costliest([each for each in modules if not _only_wraps(each, modules)]),
         copies=[each for each in others if each.name.startswith(_COPIES)],
-        synchronisations=[each for each in others if each.name.startswith(_SYNCHRONISATIONS)],
+        synchronisations=[each for each in others if each.name.startswith(waits)],
         cold_start_ms=None,
         rows_per_s=_throughputs(model, rows, call_s, seconds / 2),
     )
