@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import csv
+import math
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -41,6 +43,72 @@ RECIPES = [
     Recipe("inductor", "fp8", precision="bf16", launch="graphs"),
 ]
 PEER = "torch.compile, fp16, reduce-overhead"
+STAND_INS, STAND_IN_IMAGES = ("distilbert", "resnet50", "vit"), 600
+
+
+def resnet50() -> Any:
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    model = timm.create_model("resnet50")
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = None  # the one batch below sets its statistics
+            if name.endswith("bn3"):  # starts at zero, and a GPU multiplies zeros faster
+                torch.nn.init.constant_(layer.weight, 0.2)
+    with torch.no_grad():
+        model(torch.randn(8, 3, 224, 224))
+    return model
+
+
+def vit() -> Any:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+
+
+def stand_in(name: str, texts: Path | None, folder: Path) -> Path:
+    """A config for a real architecture with random weights, which needs no model hub."""
+    import numpy as np
+    import torch
+
+    if name == "distilbert":
+        assert texts is not None
+        _save_distilbert(texts, folder)
+        model, data = "hf:distilbert", "texts.csv"
+    else:
+        model, data = "stand_in.py:model", "images.npz"
+        generator = np.random.default_rng(0)
+        images = generator.standard_normal((STAND_IN_IMAGES, 3, 224, 224), np.float32)
+        arrays: dict[str, Any] = {"pixel_values" if name == "vit" else "x": images}
+        np.savez(folder / data, **arrays)
+        torch.save({"resnet50": resnet50, "vit": vit}[name](), folder / "model.pt")
+        (folder / "stand_in.py").write_text(
+            "import torch\n"
+            f"def model(): return torch.load({str(folder / 'model.pt')!r}, weights_only=False)\n"
+        )
+    file = folder / "autotune.yaml"
+    file.write_text(f"name: {name}\nmodel: {model}\ndata: {data}\n")
+    return file
+
+
+def _save_distilbert(texts: Path, folder: Path) -> None:
+    import pandas as pd
+    import torch
+    import transformers
+
+    lines = pd.read_csv(texts, sep="\t", quoting=csv.QUOTE_NONE, keep_default_na=False).iloc[:, 0]
+    lines.to_frame("text").to_csv(folder / "texts.csv", index=False)
+    config = transformers.DistilBertConfig()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    words += list(lines.str.lower().str.findall(r"\w+|\S").explode().value_counts().index)
+    vocabulary = {word: at for at, word in enumerate(words[: config.vocab_size])}
+    torch.manual_seed(0)
+    transformers.DistilBertForSequenceClassification(config).save_pretrained(folder / "distilbert")
+    transformers.DistilBertTokenizer(vocab=vocabulary).save_pretrained(folder / "distilbert")
 
 
 class Peer:
@@ -91,6 +159,7 @@ def race(config: Config, hardware: Hardware, work: Path, arguments: argparse.Nam
 
 def _report(bench: Bench, entrants: dict[str, Any], seconds: float) -> None:
     rows = bench.builder.bundle.search
+    calls = math.ceil(len(rows) / bench.rows_per_call(Recipe()))
     with contextlib.ExitStack() as stack:
 
         def start(name: str) -> tuple[Sandbox, float] | None:
@@ -102,6 +171,7 @@ def _report(bench: Bench, entrants: dict[str, Any], seconds: float) -> None:
                 server.host(Server, load, rows, bench.rows_per_call(recipe))
                 for _ in range(3):  # until torch.compile has recorded a graph for every shape
                     outputs = server.ask(Server.outputs, rows)
+                    server.ask(Server.time, Stint(0, calls, max_seconds=math.inf))
                 [(first, reference), *_] = rows.truth().reference.items()
                 found = outputs.get(first, next(iter(outputs.values())))
                 return server, drift({first: found}, {first: reference})
@@ -125,17 +195,22 @@ def _name(recipe: Recipe) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("configs", nargs="+", type=Path, help="autotune.yaml files")
+    parser.add_argument("configs", nargs="+", help=f"autotune.yaml files, or any of {STAND_INS}")
+    parser.add_argument("--texts", type=Path, help="a TSV file whose first column distilbert reads")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 256], help="of a timed call")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=1, help="for which each model is timed")
     parser.add_argument("--log", type=Path, default=Confines().log)
     arguments = parser.parse_args()
+    if "distilbert" in arguments.configs and not arguments.texts:
+        parser.error("distilbert needs --texts")
     hardware = detect_hardware("cuda")
     print(hardware.describe())
-    for file in arguments.configs:
+    for name in arguments.configs:
         with tempfile.TemporaryDirectory() as scratch:
-            race(load_config(file, {}), hardware, Path(scratch), arguments)
+            work = Path(scratch)
+            file = stand_in(name, arguments.texts, work) if name in STAND_INS else Path(name)
+            race(load_config(file, {}), hardware, work, arguments)
 
 
 if __name__ == "__main__":
