@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install demo test test-gpu lint benchmark constraints
+.PHONY: install demo test test-slow test-gpu lint benchmark constraints
 
 install: .venv/all-extras
 
@@ -10,8 +10,11 @@ demo: .venv/base
 	$(BIN)/autotune search examples/digits/autotune.yaml --budget 70s
 
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -m "not alone and not gpu" -n 2 --dist worksteal
-	$(BIN)/pytest -m "alone or gpu"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m "not (alone or gpu or slow)" -n 2 --dist worksteal
+	$(BIN)/pytest -m "(alone or gpu) and not slow"
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
@@ -37,5 +40,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/all-extras: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) ".[hf,timm,torchao,llm,mcp,dev]"
+	$(INSTALL) ".[hf,timm,torchao,llm,mcp,serve,server,dev]"
 	@touch $@ .venv/base

@@ -20,7 +20,8 @@ from pydantic import (
 from autotune.errors import InputError, as_input_error
 
 DEFAULT_FILE = Path("autotune.yaml")
-MAX_YAML_BYTES = 100_000
+MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_ALIASES = 100_000, 20, 20
+GIVEN_SUFFIX = ".given"  # of a model or rows that the Python API has pickled
 MLFLOW_SCHEMES = ("models:/", "runs:/")
 Objective = Literal["latency", "throughput", "memory"]
 _FORMS = {
@@ -57,28 +58,43 @@ class Llm(Strict):
     max_tokens: PositiveInt = 100_000  # of all calls, both ways
 
 
+def _key(description: str, default: Any = None, **rules: Any) -> Any:
+    """Editors show the description."""
+    return Field(default, description=description, **rules)
+
+
 class Config(Strict):
-    model: str
-    data: str
-    name: str = Field(pattern=r"^\w[\w.-]*$", max_length=200)
-    unlabelled: str | None = None
-    holdout: str | None = None
-    label: str | list[str] | None = None  # None: the column `label` if there is one
-    inputs: list[str] | None = None
-    group: str | None = None
-    preprocess: str | None = Field(default=None, pattern=r"\.py:\w+$")
-    postprocess: str | None = Field(default=None, pattern=r"\.py:\w+$")
-    metric: str = "auto"
-    direction: Literal["higher", "lower"] = "higher"  # in which the user's own metric is better
-    threshold: float | None = Field(None, gt=0, lt=1)
-    objective: Objective = "latency"
-    accuracy_floor: float = Field(0.99, gt=0.5, le=1)
-    limits: Limits = Limits()
-    space: str = "default"
-    target: Literal["auto", "cpu", "cuda"] = "auto"
-    resources: Resources = Resources()
-    promote: Literal["champion", "candidate"] = "champion"
-    agent: Llm | None = None
+    model: str = _key("hf:ID, timm:NAME, file.py:function, an MLflow URI, .pt2 or .onnx", ...)
+    data: str = _key("A table, an image folder, .txt, .npz, COCO .json or file.py:function", ...)
+    name: str = _key(
+        "Of the experiment and the registered model", ..., pattern=r"^\w[\w.-]*$", max_length=200
+    )
+    unlabelled: str | None = _key("More inputs, for calibration, recovery and ranking")
+    holdout: str | None = _key("A file for the gate alone, in place of a split of data")
+    label: str | list[str] | None = _key("The column or array of labels; by default `label`")
+    inputs: list[str] | None = _key("The input column or columns")
+    group: str | None = _key("A column whose equal values stay on one side of the split")
+    preprocess: str | None = _key("file.py:function, served before the model", pattern=r"\.py:\w+$")
+    postprocess: str | None = _key("file.py:function, served after the model", pattern=r"\.py:\w+$")
+    metric: str = _key("auto, a name, or file.py:function", "auto")
+    direction: Literal["higher", "lower"] = _key("In which your own metric is better", "higher")
+    threshold: float | None = _key("The probability at which you decide", gt=0, lt=1)
+    objective: Objective = _key("latency, throughput or memory", "latency")
+    accuracy_floor: float = _key("The share of the original's score to keep", 0.99, gt=0.5, le=1)
+    limits: Limits = _key("That a variant must meet; batch_size is the rows of a request", Limits())
+    space: str = _key("default, quick, lossless, everything or a .yaml file", "default")
+    target: Literal["auto", "cpu", "cuda"] = _key(
+        "What will serve: cpu or cuda; auto takes a GPU", "auto"
+    )
+    resources: Resources = _key("The most that a search may use of a machine", Resources())
+    promote: Literal["champion", "candidate"] = _key(
+        "candidate leaves the last step to you", "champion"
+    )
+    agent: Llm | None = _key("An LLM that suggests recipes")
+
+    def as_written(self) -> dict[str, Any]:
+        """Without the defaults, which a later release may change."""
+        return self.model_dump(mode="json", exclude_unset=True)
 
     @field_validator("inputs", mode="before")
     @classmethod
@@ -101,16 +117,38 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
     return validate(Config, values, str(path or "command line"))
 
 
+def json_schema() -> dict[str, Any]:
+    """Of the file, where `name` has a default and one input needs no list."""
+    schema: dict[str, Any] = Config.model_json_schema() | {"title": str(DEFAULT_FILE)}
+    schema["required"].remove("name")
+    schema["properties"]["inputs"]["anyOf"].append({"type": "string"})
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     if path.stat().st_size > MAX_YAML_BYTES:
         raise InputError(f"{path} is over {MAX_YAML_BYTES // 1000} kB, too large for settings.")
     with as_input_error(f"{path} is not valid YAML"):
+        _refuse_tangled(path)
         values = yaml.safe_load(path.read_bytes())
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold `key: value` lines.")
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _refuse_tangled(path: Path) -> None:
+    depth = aliases = 0
+    for event in yaml.parse(path.read_bytes()):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
+            event, yaml.CollectionEndEvent
+        )
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_YAML_DEPTH or aliases > MAX_YAML_ALIASES:
+            raise InputError(
+                f"{path} is over the limit of {MAX_YAML_DEPTH} levels or {MAX_YAML_ALIASES} aliases."
+            )
 
 
 def validate(section: type[Section], values: dict[str, Any], origin: str) -> Section:

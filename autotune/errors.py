@@ -11,10 +11,19 @@ class InputError(Exception):
     """The user's config, model or data cannot be used. Exit status 2."""
 
 
+class Obstacle(Exception):
+    """The machine or a service stands in the way, through no fault of a recipe. Exit status 1."""
+
+
 def summarise(error: BaseException) -> str:
     """An exception as one short line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text}"[:MAX_CAUSE_CHARACTERS].rstrip(": ")
+
+
+def last_message(said: str) -> str:
+    """A command's one message, which follows its progress."""
+    return f"\n{said}".rpartition("\nError: ")[2].strip()[-1000:]
 
 
 @contextmanager
@@ -22,7 +31,7 @@ def as_input_error(context: str) -> Iterator[None]:
     """Blame whatever goes wrong in the block on the user's input."""
     try:
         yield
-    except InputError:
+    except (InputError, Obstacle):
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"{context}: {summarise(error)}") from error

@@ -1,4 +1,7 @@
-"""Numbers as people read them."""
+"""Numbers and names as people read them."""
+
+from collections.abc import Sequence
+from typing import Any
 
 
 def figure(value: float) -> str:
@@ -8,3 +11,8 @@ def figure(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listing(names: Sequence[Any], most: int = 8) -> str:
+    shown = ", ".join(f"`{str(name)[:40]}`" for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -43,6 +43,15 @@ class State:
         return self.folder / "searches"
 
     @property
+    def given(self) -> Path:
+        """Models and rows that came through the Python API."""
+        return self.folder / "given"
+
+    @property
+    def jobs_database(self) -> Path:
+        return self.folder / "jobs.db"
+
+    @property
     def verdicts(self) -> Path:
         return self.folder / "verdicts"
 
@@ -64,5 +73,6 @@ class State:
             raise InputError(f"{self.folder} has format {found}, from a newer autotune. Upgrade.")
         for folder in (self.cache, self.logs):
             folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / ".gitignore").write_text("*\n")  # the cache holds users' rows
+        if not (ignored := self.folder / ".gitignore").exists():
+            ignored.write_text("*\n")  # the cache holds users' rows
         write_json(stamp, {"format": FORMAT})

@@ -1,5 +1,6 @@
 """Hashes, and writes that a kill cannot leave half done."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -11,7 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from autotune.errors import Obstacle
+
 UNFINISHED_PREFIX = ".unfinished-"
+LEAST_FREE_BYTES = 1_000_000
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def digest(*parts: Any) -> str:
@@ -43,10 +48,40 @@ def new_folder(destination: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=unfinished_name(), dir=destination.parent) as scratch:
         folder = Path(scratch, "new")
         folder.mkdir()
-        yield folder
-        if destination.exists():
-            destination.rename(Path(scratch, "old"))
-        shutil.move(folder, destination)
+        try:
+            yield folder
+        finally:  # some libraries write half a file without a word
+            require_space(folder)
+        replace_folder(folder, destination)
+
+
+def replace_folder(folder: Path, destination: Path) -> None:
+    """In one step, where the file system can exchange two folders."""
+    names = _AT_FDCWD, bytes(folder), _AT_FDCWD, bytes(destination)
+    if not destination.exists():
+        folder.rename(destination)
+    elif ctypes.CDLL(None).renameat2(*names, _RENAME_EXCHANGE):
+        destination.rename(folder.with_name("old"))
+        folder.rename(destination)
+
+
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < LEAST_FREE_BYTES
+
+
+def require_space(folder: Path) -> None:
+    if is_full(folder):
+        raise disk_full()
+
+
+def disk_full() -> Obstacle:
+    return Obstacle("The disk is full. Free some space, and the same command resumes.")
+
+
+def blames_the_disk(error: BaseException) -> bool:
+    """In the words of the system, SQLite and PyTorch."""
+    phrases = ("no space left", "quota exceeded", "disk is full", "file write failed")
+    return any(words in str(error).lower() for words in phrases)
 
 
 def copy_files(source: Path, target: Path) -> None:
@@ -55,17 +90,17 @@ def copy_files(source: Path, target: Path) -> None:
 
 
 def folder_digest(folder: Path) -> str:
-    return digest(*(digest(file.read_bytes()) for file in _files(folder)))
+    return digest(*(digest(file.read_bytes()) for file in files_in(folder)))
 
 
 def folder_mb(folder: Path) -> float:
-    return sum(file.stat().st_size for file in _files(folder)) / 1e6
+    return sum(file.stat().st_size for file in files_in(folder)) / 1e6
 
 
 def compressed_mb(folder: Path) -> float:
     """As gzip would send it."""
-    return sum(len(zlib.compress(file.read_bytes(), level=1)) for file in _files(folder)) / 1e6
+    return sum(len(zlib.compress(file.read_bytes(), level=1)) for file in files_in(folder)) / 1e6
 
 
-def _files(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     return sorted(f for f in folder.rglob("*") if f.is_file() and "__pycache__" not in f.parts)

@@ -62,6 +62,21 @@ class Result:
     def stopped(self) -> bool:
         return not self.quality and not self.failure
 
+    def figures(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        if self.measurement:
+            found |= self.measurement.figures()
+            found |= {"artifact_mb": self.artifact_mb, "build_cpu_s": self.build_s}
+            found |= {"compressed_mb": self.compressed_mb} if self.compressed_mb else {}
+        if quality := self.quality:
+            found |= {
+                "accuracy": quality.score,
+                "accuracy_kept": quality.kept,
+                "drift": quality.drift,
+            }
+            found |= {"scored_rows": self.scored_rows} if self.scored_rows else {}
+        return found | {"duration_s": self.duration_s}
+
 
 @dataclass(frozen=True)
 class Scored:

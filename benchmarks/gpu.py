@@ -21,8 +21,8 @@ from autotune.measure.timing import Stint
 from autotune.measure.turns import take_turns
 from autotune.recipe import Recipe
 from autotune.runtime.feeds import feeder
-from autotune.search.loader import Loader
 from autotune.trial import Bench
+from autotune.tuning.loader import Loader
 from autotune.workload.bundle import Bundle
 from autotune.workload.metrics import drift
 

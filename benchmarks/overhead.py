@@ -15,15 +15,15 @@ from autotune.measure.quality import Quality
 from autotune.measure.server import Measurement
 from autotune.measure.timing import Timing
 from autotune.recipe import Recipe
-from autotune.search.budget import Budget
-from autotune.search.preparation import begin
-from autotune.search.progress import Progress
-from autotune.search.session import open_session
-from autotune.search.trials import Trials
 from autotune.state import State
 from autotune.tracking import store
 from autotune.tracking.registry import Registry
 from autotune.trial import Result
+from autotune.tuning.budget import Budget
+from autotune.tuning.preparation import begin
+from autotune.tuning.progress import Progress
+from autotune.tuning.session import open_session
+from autotune.tuning.trials import Trials
 
 CONFIG = Path(__file__).parents[1] / "examples/digits/autotune.yaml"
 CORES, TIMED_TRIALS = 16, 50  # enough cores for a space of many thousand recipes

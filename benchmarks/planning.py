@@ -19,9 +19,9 @@ from autotune.backends.builder import Builder
 from autotune.goal import Goal, goal_for
 from autotune.measure.profile import Profile
 from autotune.recipe import Recipe
-from autotune.search.sampler import Sampler
-from autotune.search.space import load_space, plan_recipes
 from autotune.trial import Result, Shortcuts, run_trial, scored
+from autotune.tuning.sampler import Sampler
+from autotune.tuning.space import load_space, plan_recipes
 from autotune.workload.bundle import Bundle
 from benchmarks.recording import MODELS, Recording
 

@@ -20,8 +20,8 @@ from autotune.host.sandbox import Confines, Sandbox
 from autotune.measure.server import Server
 from autotune.measure.timing import Stint
 from autotune.measure.turns import take_turns
-from autotune.search.gate.accuracy import judge
 from autotune.tracking.package import load_package
+from autotune.tuning.gate.accuracy import judge
 from autotune.workload.bundle import ONLY_OUTPUT, Part
 from autotune.workload.metrics import Scoring, Truth
 from benchmarks import peers

@@ -20,8 +20,8 @@ from autotune.measure.server import Measurement
 from autotune.measure.timing import Stint, Timing
 from autotune.measure.turns import take_turns
 from autotune.recipe import Recipe
-from autotune.search.loader import Loader
 from autotune.trial import Bench, Result, Shortcuts, run_trial, scored
+from autotune.tuning.loader import Loader
 from autotune.workload.bundle import Bundle
 from benchmarks.workloads import WORKLOADS
 

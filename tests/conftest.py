@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +26,11 @@ from autotune.workload.bundle import Bundle
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-for variable in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):  # never a developer's own servers
+for variable in (
+    "MLFLOW_TRACKING_URI",
+    "RAY_ADDRESS",
+    "AUTOTUNE_DATABASE_URL",
+):  # never real servers
     os.environ.pop(variable, None)
 pytest.register_assert_rewrite("tests.contract")
 
@@ -43,6 +48,19 @@ def _empty_store():
         uri = f"sqlite:///{folder}/mlflow.db"
         MlflowClient(uri, uri).search_registered_models()
         return Path(folder, "mlflow.db").read_bytes()
+
+
+def empty_state(folder):
+    (state := folder / ".autotune").mkdir()
+    (state / "mlflow.db").write_bytes(_empty_store())
+
+
+def until(found, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (answer := found()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.1)
+    return answer
 
 
 class Project:
@@ -68,24 +86,23 @@ class Project:
         self.config |= config
         (self.folder / "autotune.yaml").write_text(yaml.safe_dump(self.config))
 
-    def start(self, *arguments, prefix=()):
-        if self.warm_store and not (state := self.folder / ".autotune").exists():
-            state.mkdir()
-            (state / "mlflow.db").write_bytes(_empty_store())
+    def start(self, *arguments, prefix=(), program=AUTOTUNE, stderr=subprocess.PIPE):
+        if self.warm_store and not (self.folder / ".autotune").exists():
+            empty_state(self.folder)
         # The command must set these itself, as it does for a user who has never heard of them.
         shell = {key: value for key, value in os.environ.items() if not PRIVACY.search(key)}
         return subprocess.Popen(
-            [*prefix, AUTOTUNE, *arguments],
+            [*prefix, program, *arguments],
             cwd=self.folder,
             env=shell | self.environment | {"TEST_PROJECT": str(self.folder)},
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=stderr,
             text=True,
             start_new_session=True,
         )
 
-    def run(self, *arguments, prefix=()):
-        process = self.start(*arguments, prefix=prefix)
+    def run(self, *arguments, **options):
+        process = self.start(*arguments, **options)
         output, errors = process.communicate(timeout=400)
         return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
 
@@ -128,7 +145,7 @@ class Project:
 
     def prepare(self, budget_s=600, device="cpu", downloaded=None):
         """In this process, which saves starting torch again."""
-        from autotune.search.loader import Loader
+        from autotune.tuning.loader import Loader
 
         config = load_config(self.folder / "autotune.yaml", {})
         modules, path = set(sys.modules), list(sys.path)

@@ -6,8 +6,8 @@ from autotune.agent.planner import Planner
 from autotune.backends.builder import Builder
 from autotune.config import Config
 from autotune.host.hardware import Hardware
-from autotune.search.sampler import Sampler
-from autotune.search.space import load_space, plan_recipes
+from autotune.tuning.sampler import Sampler
+from autotune.tuning.space import load_space, plan_recipes
 from tests.figures import goal
 
 HARDWARE = Hardware("test", ["avx2", "avx512_bf16", "avx512_vnni"], [0, 1], 8000)

@@ -13,14 +13,14 @@ from autotune.agent.diagnosis import why_slower
 from autotune.agent.evidence import MOST_NOTABLE, Evidence
 from autotune.agent.opening import Opening
 from autotune.backends.builder import Builder
-from autotune.cli.by_hand import parse_wish
+from autotune.cli.searching import parse_wish
 from autotune.errors import InputError
 from autotune.host.hardware import Gpu
 from autotune.measure import profile as stages
 from autotune.measure.profile import Cost, Profile
 from autotune.recipe import Recipe, Round
-from autotune.search.pareto import pareto_front
 from autotune.trial import Failure, Result, scored
+from autotune.tuning.pareto import pareto_front
 from tests.figures import goal, measurement, quality, result
 from tests.plans import HARDWARE, allowed_for, planner_for
 

@@ -14,18 +14,19 @@ import torch
 
 from autotune import runtime, trial
 from autotune.backends import BACKENDS, adapt
+from autotune.cluster.fleet import Fleet
 from autotune.compress import balance, downsample, sparsity
 from autotune.recipe import Recipe, Round
 from autotune.runtime import inductor_engine, predictor
 from autotune.runtime.cuda import padded_length
 from autotune.runtime.predictor import Predictor
-from autotune.search.budget import Budget
-from autotune.search.gate import packaging, speed
-from autotune.search.gate.examiner import Examiner
-from autotune.search.gate.ledger import Ledger
-from autotune.search.gate.schedule import Schedule
 from autotune.storage import compressed_mb, folder_mb
 from autotune.trial import Shortcuts, run_trial
+from autotune.tuning.budget import Budget
+from autotune.tuning.gate import packaging, speed
+from autotune.tuning.gate.examiner import Examiner
+from autotune.tuning.gate.ledger import Ledger
+from autotune.tuning.gate.schedule import Schedule
 from autotune.workload.metrics import drift
 from tests import contract
 from tests.conftest import bench_for
@@ -339,7 +340,9 @@ def test_a_package_of_other_weights_is_caught(arrays, tmp_path):
 
 def test_short_of_time_the_gate_still_runs_a_variant_that_claims_to_be_exact(arrays, tmp_path):
     schedule = Schedule(goal(), arrays.builder.bundle.facts, Budget(60))
-    examiner = Examiner(arrays, schedule, Ledger(tmp_path, "holdout"))
+    examiner = Examiner(
+        arrays, schedule, Ledger(tmp_path, "holdout"), Fleet(arrays.builder.hardware)
+    )
     for quantization, passes in (("none", True), ("dynamic", False)):
         claimed = replace(scored(1.0), recipe=Recipe("onnxruntime", quantization))
         assert bool(examiner.walk([claimed], deadline=0).passed) == passes

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from autotune.config import load_config
 from autotune.errors import InputError, require_extra
-from autotune.search.budget import parse_duration
 from autotune.state import State
+from autotune.tuning.budget import parse_duration
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from autotune.search.gate import bounds, speed
-from autotune.search.gate.accuracy import Verdict, judge
-from autotune.search.gate.walk import walk
+from autotune.tuning.gate import bounds, speed
+from autotune.tuning.gate.accuracy import Verdict, judge
+from autotune.tuning.gate.walk import walk
 from autotune.workload.metrics import Scoring, Truth
 from tests.figures import goal, turns
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.search import pareto
+from autotune.tuning import pareto
 from tests.figures import goal, scored
 
 

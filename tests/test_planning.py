@@ -9,8 +9,8 @@ from autotune.backends.builder import Builder
 from autotune.errors import InputError
 from autotune.host.hardware import Gpu
 from autotune.recipe import Recipe
-from autotune.search.study import Study
 from autotune.trial import Failure, Result, scored
+from autotune.tuning.study import Study
 from tests.figures import goal, measurement, quality, result
 from tests.plans import HARDWARE, plan, planner_for
 

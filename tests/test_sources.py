@@ -9,7 +9,7 @@ from autotune.backends import adapt
 from autotune.config import load_config
 from autotune.errors import InputError
 from autotune.recipe import Recipe
-from autotune.search.space import load_space, plan_recipes
+from autotune.tuning.space import load_space, plan_recipes
 from tests import contract, hub
 from tests.conftest import bench_for
 from tests.samples import shapes

@@ -7,8 +7,8 @@ from pathlib import Path
 import optuna
 
 from autotune.recipe import Recipe, Round
-from autotune.search.sampler import OBJECTIVES
-from autotune.search.study import Study
+from autotune.tuning.sampler import OBJECTIVES
+from autotune.tuning.study import Study
 from tests.figures import goal, result
 
 RESULTS = Path(__file__).with_name("stored") / "results-format-1.jsonl"

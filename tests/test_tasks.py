@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from autotune.errors import InputError
 from autotune.recipe import Recipe
-from autotune.search.gate import packaging
-from autotune.search.gate.accuracy import judge
 from autotune.trial import run_trial
+from autotune.tuning.gate import packaging
+from autotune.tuning.gate.accuracy import judge
 from autotune.workload import boxes
 from autotune.workload.metrics import Scoring, Truth
 from tests import contract, hub, squares

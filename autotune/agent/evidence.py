@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from autotune.agent.standings import family, lags, work_left
@@ -19,7 +20,7 @@ HOPELESS_LOSS, LEAST_FIRST_STAGE = 2, 0.8
 
 
 class Evidence:
-    def __init__(self, goal: Goal, original: Recipe) -> None:
+    def __init__(self, goal: Goal, original: Recipe, results: Iterable[Result] = ()) -> None:
         self.goal = goal
         self.tried: set[Recipe] = set()
         self.notable: list[Result] = []  # those that could still decide something
@@ -27,6 +28,8 @@ class Evidence:
         self.original_recipe = original
         self._qualities: dict[Recipe, Quality] = {}
         self._timings: dict[Recipe, dict[Recipe, Measurement]] = defaultdict(dict)
+        for result in results:
+            self.add(result)
 
     def add(self, result: Result) -> None:
         recipe = result.recipe

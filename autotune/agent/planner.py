@@ -68,12 +68,21 @@ class Planner:
         for learner in (self.evidence, self._exclusions, self._costs):
             learner.add(result)
 
-    def propose(self, running: Collection[Recipe], seconds_left: float) -> Proposal | None:
-        """None when nothing is left, or when what is worth trying waits on a running trial."""
+    def propose(
+        self,
+        running: Collection[Recipe],
+        seconds_left: float,
+        beside: Collection[Recipe] | None = None,
+    ) -> Proposal | None:
+        """None when nothing is left, or when what is worth trying waits on a running trial.
+
+        On a cluster, `beside` holds those that run on the machine that would get this one.
+        """
+        on_cluster, beside = beside is not None, running if beside is None else beside
         builder, evidence, original = self._builder, self.evidence, self._allowed.original
         if original not in evidence.tried and original not in running:
             return Proposal(original, "the original")
-        if any(map(builder.recovery_left_s, running)):  # it has every core
+        if any(map(builder.recovery_left_s, beside)):  # it has every core
             return None
         being_built = {folder for recipe in running for folder in builder.unbuilt(recipe)}
 
@@ -88,12 +97,12 @@ class Planner:
         leaders, results = evidence.leaders(), evidence.notable
         shrinker = Shrinker(self._allowed.ladders, self._goal, self._allowed.facts, results)
         cuts_pay = self._cuts_could_pay(leaders)
-        # Timings pause builds, so long shots wait until nothing likelier is running.
-        idle = self._long_shots.issuperset(running)
+        # Timings pause builds, so on one machine long shots wait until nothing likelier is running.
+        idle = on_cluster or self._long_shots.issuperset(running)
         attempted = [*running, *(each.recipe for each in results)]
         recoveries = shrinker.recoveries(seconds_left, attempted, self._training_row_s)
         stages = (
-            self._likely(shrinker if cuts_pay else None, leaders, running, seconds_left),
+            self._likely(shrinker if cuts_pay else None, leaders, running, beside, seconds_left),
             self._unlikely(leaders) if idle else (),
             recoveries if cuts_pay else (),
             # Last, so that they take no time from what usually gains more.
@@ -105,7 +114,7 @@ class Planner:
                 recovery_s = builder.recovery_left_s(proposal.recipe)
                 if stage and not recovery_s:
                     self._long_shots.add(proposal.recipe)
-                return None if recovery_s and running else proposal
+                return None if recovery_s and beside else proposal
         return None
 
     def _cuts_could_pay(self, leaders: Sequence[Scored]) -> bool:
@@ -118,6 +127,7 @@ class Planner:
         shrinker: Shrinker | None,
         leaders: Sequence[Scored],
         running: Collection[Recipe],
+        beside: Collection[Recipe],
         seconds_left: float,
     ) -> Iterator[Proposal]:
         results, opening = self.evidence.notable, [each.recipe for each in self._opening]
@@ -129,7 +139,7 @@ class Planner:
         # A cut is judged against the best whole model, which must be known first.
         if not set(running).isdisjoint([*opening, *(each.recipe for each in in_parts)]):
             return
-        if self._retrained and not running:  # its length is fixed once, as it starts
+        if self._retrained and not beside:  # its length is fixed once, as it starts
             self._recalled += memory.within_time(self._retrained, seconds_left)
             self._retrained = []
             yield from self._recalled

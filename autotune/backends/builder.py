@@ -50,6 +50,17 @@ class Builder:
         built = [at + 1 for at, folder in enumerate(folders) if folder.exists()]
         return folders[max(built, default=0) :]
 
+    def makes(self, recipe: Recipe) -> list[Path]:
+        """What building it would add."""
+        unbuilt = self.unbuilt(recipe)
+        return unbuilt + (self.unbuilt(recipe.fallback) if unbuilt and recipe.fallback else [])
+
+    def needs(self, recipe: Recipe) -> list[Path]:
+        """What building and serving it could read, beside the bundle."""
+        if not self.unbuilt(recipe):
+            return self.folders(recipe)[-1:]
+        return self.folders(recipe) + (self.needs(recipe.fallback) if recipe.fallback else [])
+
     def steps_left(self, recipe: Recipe) -> list[Step]:
         steps = self.steps(recipe)
         return steps[len(steps) - len(self.unbuilt(recipe)) :]

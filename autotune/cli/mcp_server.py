@@ -15,6 +15,7 @@ from mcp.types import ToolAnnotations
 from autotune import __version__
 from autotune.agent.allowed import Wish
 from autotune.config import Objective
+from autotune.errors import last_message
 from autotune.state import State
 
 EARLY_ERROR_S = 2  # in which a bad config or a missing file ends a search
@@ -38,7 +39,7 @@ class _Started:
 
     def raise_if_failed(self) -> None:
         if self.process.poll():
-            raise _failure(self.log.read_text())
+            raise ToolError(last_message(self.log.read_text()))
 
 
 _started: list[_Started] = []
@@ -140,10 +141,5 @@ def _run(verb: str, *arguments: str | None, **flags: str | None) -> dict[str, An
     command = _command(verb, *arguments, **flags)
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
-        raise _failure(done.stderr)
+        raise ToolError(last_message(done.stderr))
     return dict(json.loads(done.stdout))
-
-
-def _failure(said: str) -> ToolError:
-    """The command's one message follows its progress."""
-    return ToolError(f"\n{said}".rpartition("\nError: ")[2].strip()[-1000:])

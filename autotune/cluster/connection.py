@@ -5,16 +5,17 @@ import logging
 import os
 import signal
 import site
-import tempfile
+import threading
 from collections.abc import Iterator
-from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, utils
 
+from autotune.cluster import is_shared
 from autotune.errors import as_input_error
+from autotune.host.tether import scratch_folder
 
 _LOCAL_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback on Linux too
@@ -25,15 +26,21 @@ OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray takes; only small results 
 
 
 @contextlib.contextmanager
-def connect(slots: int) -> Iterator[None]:
-    address = os.environ.get("RAY_ADDRESS", "local")
+def connect(
+    cpus: int = 0, gpus: int | None = 0, store_bytes: int = OBJECT_STORE_BYTES
+) -> Iterator[None]:
+    """The arguments size a private cluster. With `gpus` None, it takes all."""
+    if ray.is_initialized():  # by the calling program, which also ends it
+        yield
+        return
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with (
         # Else `uv run` uploads the working folder. Ray read its variables when it was imported.
         patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        _local(slots) if address in ("local", "") else _joined(address),
+        _joined(os.environ["RAY_ADDRESS"]) if is_shared() else _local(cpus, gpus, store_bytes),
     ):
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own in place
         yield
 
 
@@ -48,30 +55,28 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _local(slots: int) -> Iterator[None]:
+def _local(cpus: int, gpus: int | None, store_bytes: int) -> Iterator[None]:
     ours = set(psutil.Process().children(recursive=True))
-    # In /tmp, because a socket's path may have only 107 bytes.
-    private = tempfile.TemporaryDirectory(
-        prefix="autotune-", dir="/tmp", ignore_cleanup_errors=True
-    )
     with (
-        private as home,
+        scratch_folder("/tmp") as home,  # a socket's path may have only 107 bytes
         patch.dict(os.environ, _LOCAL_SETTINGS),  # for Ray's own processes
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # and for this one
+        # With its dashboard's libraries installed, Ray would keep polling beside the timings.
+        patch.object(utils, "get_dashboard_dependency_error", ImportError),
     ):
         # Without this file in HOME, Ray's head asks cloud metadata addresses who it is.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
         try:
-            with patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
+            with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
                 ray.init(
                     address="local",
-                    num_cpus=slots,
-                    num_gpus=0,
-                    object_store_memory=OBJECT_STORE_BYTES,
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    object_store_memory=store_bytes,
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,
-                    _temp_dir=home,
+                    _temp_dir=str(home),
                 )
             yield
         finally:
@@ -81,6 +86,12 @@ def _local(slots: int) -> Iterator[None]:
             for process in started:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+
+
+def working_nodes() -> dict[str, dict[str, float]]:
+    """The resources of each living node that offers CPUs."""
+    living = (node for node in ray.nodes() if node["Alive"])
+    return {node["NodeID"]: node["Resources"] for node in living if node["Resources"].get("CPU")}
 
 
 def _started_since(earlier: set[psutil.Process]) -> list[psutil.Process]:

@@ -1,48 +1,55 @@
-"""Trials as Ray tasks."""
+"""Running trials, each awaited by a thread that also moves its files."""
 
-import os
-from pathlib import Path
-from typing import Any
+import contextlib
+import queue
+import threading
+from typing import Self
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-from autotune.errors import summarise
+from autotune.cluster.nodes import Node, NodeLost
 from autotune.host.lock import OutOfTime
 from autotune.recipe import Recipe
-from autotune.trial import Bench, Failure, Result, Shortcuts, run_trial
-
-
-def _work(home: str, bench: Bench, recipe: Recipe, shortcuts: Shortcuts) -> Result | None:
-    os.environ["HOME"] = home  # Ray runs under a private one; models may need the user's
-    try:
-        return run_trial(bench, recipe, shortcuts)
-    except OutOfTime:
-        return None
+from autotune.trial import Bench, Result, Shortcuts, run_trial
 
 
 class Pool:
     def __init__(self) -> None:
-        # This node alone: it has the bundle, and its hardware is the one being tuned for.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._task = ray.remote(_work).options(num_cpus=1, max_retries=0, scheduling_strategy=here)
-        self._running: dict[Any, Recipe] = {}
+        self._running: dict[Recipe, tuple[Node, threading.Thread]] = {}
+        self._ended: queue.SimpleQueue[tuple[Recipe, Result | Exception]] = queue.SimpleQueue()
+        self._stop = threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        for _node, thread in self._running.values():
+            thread.join()
 
     @property
     def running(self) -> list[Recipe]:
-        return list(self._running.values())
+        return list(self._running)
 
-    def submit(self, bench: Bench, recipe: Recipe, shortcuts: Shortcuts) -> None:
-        self._running[self._task.remote(str(Path.home()), bench, recipe, shortcuts)] = recipe
+    def running_on(self, node: Node) -> list[Recipe]:
+        return [recipe for recipe, (where, _) in self._running.items() if where is node]
+
+    def submit(self, node: Node, bench: Bench, recipe: Recipe, shortcuts: Shortcuts) -> None:
+        def work() -> None:
+            try:
+                result = node.run(run_trial, bench, [recipe], (recipe, shortcuts), self._stop)
+                self._ended.put((recipe, result))
+            except Exception as error:
+                self._ended.put((recipe, error))
+
+        self._running[recipe] = node, threading.Thread(target=work, daemon=True)
+        self._running[recipe][1].start()
 
     def collect(self, timeout_s: float) -> Result | None:
-        """The next trial to end, if one does in time."""
-        ready, _ = ray.wait(list(self._running), timeout=timeout_s)
-        if not ready:
-            return None
-        recipe = self._running.pop(ready[0])
-        try:
-            result: Result | None = ray.get(ready[0])
-        except ray.exceptions.WorkerCrashedError as error:
-            return Result(recipe, failure=Failure("crash", summarise(error)))
-        return result
+        """The next trial to end. One whose node was lost leaves no result, and may run again."""
+        with contextlib.suppress(queue.Empty):
+            recipe, ending = self._ended.get(timeout=timeout_s)
+            del self._running[recipe]
+            if isinstance(ending, Result):
+                return ending
+            if not isinstance(ending, NodeLost | OutOfTime):
+                raise ending
+        return None

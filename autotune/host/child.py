@@ -8,7 +8,8 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from autotune.errors import InputError, summarise
+from autotune.errors import InputError, Obstacle, summarise
+from autotune.storage import blames_the_disk, disk_full
 
 
 def serve(descriptor: int, cores: list[int]) -> None:
@@ -29,9 +30,12 @@ def serve(descriptor: int, cores: list[int]) -> None:
                 result = function(resident, *arguments) if verb == "ask" else function(*arguments)
             parent.send(("done", result))
         except Exception as error:
-            traceback.print_exc()
-            if isinstance(error, InputError):
-                parent.send(("input", str(error)))
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+            if blames_the_disk(error):
+                parent.send(("raised", disk_full()))
+            elif isinstance(error, InputError | Obstacle):
+                parent.send(("raised", error))
             else:
                 parent.send(("memory" if _is_out_of_memory(error) else "error", summarise(error)))
 

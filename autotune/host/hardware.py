@@ -5,7 +5,9 @@ import functools
 import math
 import os
 import platform
+import re
 import shutil
+import subprocess
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +18,7 @@ from autotune import __version__
 from autotune.errors import InputError
 from autotune.host.sandbox import Confines, Sandbox, SandboxError
 from autotune.runtime.cpu import VNNI_FLAGS, cpu_info
+from autotune.storage import digest
 
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 _FP16_FLAGS = {"avx512_fp16", "amx_fp16", "asimdhp"}
@@ -25,6 +28,8 @@ _LIBRARIES = (
 )  # fmt: skip
 _LEAST_CAPABILITY = {"bf16": (8, 0), "tf32": (8, 0), "fp8": (8, 9)}
 BUSY_GPU_MEMORY_MB = 2000  # more than our own probe and a desktop use
+USABLE_MEMORY_SHARE = 0.9
+_FILLERS = ("amd", "intel", "nvidia", "cpu", "core", "processor", "tm")
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,18 @@ class Hardware:
         needed = {"bf16": _BF16_FLAGS, "fp16": _FP16_FLAGS}.get(precision, set())
         return precision == "fp32" or not needed.isdisjoint(self.flags)
 
+    @property
+    def kind(self) -> str:
+        """A name for aliases, the same for all machines whose timings can be compared."""
+        words = re.findall(r"[a-z0-9]{2,}", (self.gpu.name if self.gpu else self.cpu).lower())
+        model = [word for word in words if word not in _FILLERS][:3]
+        return "-".join([*model, f"{len(self.cores)}c", digest(self.describe())[:4]])
+
+    def confines(self, log: Path, deadline: float = math.inf) -> Confines:
+        """For a sandbox that has this machine to itself."""
+        gpu, memory_mb = self.gpu.uuid if self.gpu else None, USABLE_MEMORY_SHARE * self.memory_mb
+        return Confines(self.cores, gpu=gpu, memory_mb=memory_mb, deadline=deadline, log=log)
+
     def describe(self) -> dict[str, str]:
         facts = {"cpu": self.cpu, "cpu_flags": " ".join(self.flags), "cores": str(len(self.cores))}
         return facts | {"target": self.target} | ({"gpu": self.gpu.name} if self.gpu else {})
@@ -96,6 +113,14 @@ def detect_hardware(
         gpu_memory_mb=gpu_memory_mb,
         trainer=gpu,
     )
+
+
+def installed_gpus() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    asked = subprocess.run(query, capture_output=True, text=True, timeout=60)
+    return [] if asked.returncode else sorted(set(asked.stdout.splitlines()))
 
 
 @functools.cache

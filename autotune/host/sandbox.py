@@ -15,8 +15,8 @@ from typing import Any, Literal, Self, TypeVar
 
 import psutil
 
-from autotune.errors import InputError
 from autotune.host import lock
+from autotune.host.tether import tether_group
 
 Result = TypeVar("Result")
 FailureKind = Literal["error", "crash", "timeout", "memory"]
@@ -28,6 +28,9 @@ class SandboxError(Exception):
     def __init__(self, kind: FailureKind, cause: str) -> None:
         super().__init__(cause)
         self.kind = kind
+
+    def __reduce__(self) -> tuple[type["SandboxError"], tuple[FailureKind, str]]:
+        return SandboxError, (self.kind, str(self))
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,7 @@ class Sandbox:
                 pass_fds=[far_end.fileno()],
                 start_new_session=True,
             )
-        # Its input closes when this process ends, even by kill -9, and it ends the sandbox.
-        self._tether = subprocess.Popen(
-            ["sh", "-c", f"read _; kill -9 -{self._process.pid}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._tether = tether_group(self._process.pid)
 
     def __enter__(self) -> Self:
         return self
@@ -123,8 +119,8 @@ class Sandbox:
         except BaseException:
             self.close()
             raise
-        if outcome == "input":
-            raise InputError(result)
+        if outcome == "raised":
+            raise result
         if outcome != "done":
             raise SandboxError(outcome, result)
         return result

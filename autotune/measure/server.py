@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ MAX_HELD_BYTES = 4_000_000  # of requests; more would count as the model's memor
 WARMED_LENGTHS = 96
 DISTURBED_SHARE = 0.15  # of the timed cores, used by anything else
 ATTEMPTS = 3
+AROUND_S = 0.03
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,19 @@ class Measurement:
     gpu_memory_mb: float = 0.0
     disturbed: bool = False
     escalation_rate: float | None = None  # of a cascade, on the timed rows
+
+    def figures(self) -> dict[str, float]:
+        timing, rate = self.timing, self.escalation_rate
+        return {
+            **({} if rate is None else {"escalation_rate": rate}),
+            "latency_ms": timing.mean_ms,
+            **{f"latency_{name}_ms": value for name, value in timing.percentiles_ms.items()},
+            "throughput_rows_per_s": timing.rows_per_s,
+            "rows_per_call": timing.rows_per_call,
+            "timed_calls": timing.calls,
+            "memory_mb": self.memory_mb,
+            "cold_start_ms": self.cold_start_ms,
+        }
 
 
 class Server:
@@ -99,6 +114,20 @@ class Server:
         share, calls_ms = min(attempts)
         return self.report(calls_ms, disturbed=share >= DISTURBED_SHARE)
 
+    def around_ms(self) -> tuple[float, float]:
+        """A call's time before and after the engine."""
+        model, stint = self._model, Stint(AROUND_S)
+        feed = partial(model.feeder.batches, size=getattr(model, "batch_size", self._rows_per_call))
+        before_ms = time_calls(feed, self._requests, stint, fetch=self._fetch)
+        if not (finish := getattr(model, "finish", None)):
+            return float(np.mean(before_ms)), 0.0
+
+        def answered(request: Any) -> tuple[Any, Any]:
+            return model.unfinished(rows := self._fetch(request)), rows
+
+        after_ms = time_calls(lambda each: finish(*each), self._requests, stint, fetch=answered)
+        return float(np.mean(before_ms)), float(np.mean(after_ms))
+
     def report(self, calls_ms: list[float], disturbed: bool = False) -> Measurement:
         timing = Timing.of(calls_ms, self._rows_per_call)
         gpu_mb = _peak_gpu_mb() + self._gpu_growth_mb
@@ -156,7 +185,12 @@ def _peak_gpu_mb() -> float:
 
 def load_packaged(package: Path) -> Any:
     """A registered model through its own copy of the runtime, without MLflow's memory."""
-    sys.path.insert(0, str(package / "code"))
     [runtime] = (package / "code").glob("autotune_runtime_*")
     [data] = (package / "data").iterdir()
-    return importlib.import_module(f"{runtime.name}.predictor")._load_pyfunc(str(data))
+    if loaded := sys.modules.get(runtime.name):  # from a folder that may be gone
+        loaded.__path__ = [str(runtime)]
+    sys.path.insert(0, str(runtime.parent))
+    try:
+        return importlib.import_module(f"{runtime.name}.predictor")._load_pyfunc(str(data))
+    finally:
+        sys.path.remove(str(runtime.parent))

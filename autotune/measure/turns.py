@@ -20,6 +20,7 @@ GOLDEN_STEP = 0.618  # spreads the rounds over the requests
 class Turns:
     measurement: Measurement
     rounds_ms_per_row: list[float]
+    around_ms: tuple[float, float] = (0.0, 0.0)  # of a call: preprocessing and post-processing
 
 
 def expected_seconds(each: Stint, call_s: float) -> float:

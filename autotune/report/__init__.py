@@ -1,1 +1,1 @@
-"""A search's record, told to people and programs."""
+"""A search, told to people and programs."""

@@ -9,9 +9,9 @@ from autotune.agent.shrinking import FIRST_ROUND_ROWS, ROUND_S
 from autotune.phrases import counted
 from autotune.recipe import Recipe
 from autotune.report.record import Record
-from autotune.search.budget import format_duration
-from autotune.search.study import Entry
 from autotune.trial import STOPPED, Scored, scored
+from autotune.tuning.budget import format_duration
+from autotune.tuning.study import Entry
 from autotune.workload.splits import ENOUGH_UNLABELLED
 
 MOST_LINES = {"Tried": 8, "Ruled out": 6, "Slower than expected": 3}

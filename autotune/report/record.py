@@ -3,16 +3,20 @@
 import time
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune.agent.diagnosis import why_slower
 from autotune.agent.evidence import Evidence
+from autotune.errors import InputError
 from autotune.recipe import Recipe
-from autotune.search import dossier, study
-from autotune.search.dossier import Dossier
-from autotune.search.study import Entry
 from autotune.state import State
 from autotune.trial import STOPPED, Result, Scored
+from autotune.tuning import dossier, study
+from autotune.tuning.dossier import Dossier
+from autotune.tuning.study import Entry
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,8 @@ class Record:
 
     @cached_property
     def evidence(self) -> Evidence:
-        evidence = Evidence(self.dossier.goal, self.dossier.original)
-        for entry in self.entries:
-            evidence.add(entry.result)
-        return evidence
+        results = (entry.result for entry in self.entries)
+        return Evidence(self.dossier.goal, self.dossier.original, results)
 
     def gain(self, result: Result | Scored) -> float | None:
         """On the objective, over the original's trial."""
@@ -60,11 +62,29 @@ class Record:
             "diagnosis": self.diagnosis(result),
         }
 
+    def rows(self) -> list[dict[str, Any]]:
+        return list(map(self.row, self.entries))
+
+    def entry(self, number: int) -> Entry:
+        if number not in range(len(self.entries)):
+            raise InputError(f"There is no trial {number}. The last is {len(self.entries) - 1}.")
+        return self.entries[number]
+
+    def frame(self) -> "pd.DataFrame":
+        """With a column for each setting."""
+        import pandas as pd
+
+        return (
+            pd.DataFrame([row | row["settings"] for row in self.rows()])
+            .drop(columns="settings")
+            .set_index("trial")
+        )
+
     def status(self) -> dict[str, Any]:
         found, leaders = self.dossier, self.evidence.leaders()
         running = (state := found.state) == "running"
         return {
-            "name": found.config.name,
+            "name": found.name,
             "state": state,
             "seconds_left": max(0, found.started_at + found.budget_s - time.time()) * running,
             "trials": len(self.entries),

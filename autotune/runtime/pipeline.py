@@ -1,6 +1,7 @@
 """Around any engine: any number of rows in, the original's outputs out."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,17 +35,14 @@ class Pipeline:
         self.batch_size = batch_size
         self._streams = ThreadPoolExecutor(streams) if streams > 1 else None
         self._detector = Detector(**interface.detector) if interface.detector else None
-        self._postprocess = load_function(folder, "postprocess") if interface.postprocess else None
+        self.finish = _finisher(folder, interface)
         self._has_run = False
         is_scored = not interface.postprocess or interface.postprocess["scored"]
         self.scored_instead = None if is_scored else self.unfinished  # of what `predict` gives
 
     def predict(self, data: Any) -> Any:
         outputs = self.unfinished(data)
-        if self._postprocess and self._interface.postprocess:
-            inputs = [data] if self._interface.postprocess["takes_inputs"] else []
-            return self._postprocess(outputs, *inputs)
-        return outputs
+        return self.finish(outputs, data) if self.finish else outputs
 
     def unfinished(self, data: Any) -> Any:
         """What the user's `postprocess` gets."""
@@ -73,6 +71,13 @@ class Pipeline:
                 outputs = self.engine(feed)
             self._has_run = True
         return _Answer(place, outputs, len(feed[0]), feed[1] if self._interface.text else None)
+
+
+def _finisher(folder: Path, interface: Interface) -> Callable[[Any, Any], Any] | None:
+    """The user's `postprocess`, as a function of the outputs and the inputs."""
+    if not interface.postprocess or not (function := load_function(folder, "postprocess")):
+        return None
+    return function if interface.postprocess["takes_inputs"] else lambda given, _: function(given)
 
 
 def _assembled(tensor: Tensor, at: int, answers: list[_Answer], rows: int, of_text: bool) -> Any:

@@ -14,8 +14,12 @@ from autotune import runtime
 from autotune.runtime.manifest import FORMAT, Interface, Settings
 from autotune.storage import digest
 
+_VARIANT = "variant"
 
-def save_package(path: Path, artifact: Path, settings: Settings, packages: Sequence[str]) -> None:
+
+def save_package(
+    path: Path, artifact: Path, settings: Settings, packages: Sequence[str], transform: Path
+) -> None:
     interface = Interface.load(artifact)
     needed = {"mlflow", "numpy", *packages, *(["tokenizers"] if interface.text else [])}
     needed |= {"pillow"} if interface.detector else set()
@@ -27,9 +31,11 @@ def save_package(path: Path, artifact: Path, settings: Settings, packages: Seque
         code.mkdir()
         for file in sources:
             shutil.copyfile(file, code / file.name)
-        data = Path(scratch, "variant")
+        data = Path(scratch, _VARIANT)
         data.mkdir()
         settings.save(data)
+        if transform.exists():
+            shutil.copy(transform, data)
         mlflow.pyfunc.save_model(
             str(path),
             loader_module=f"{name}.predictor",
@@ -42,9 +48,14 @@ def save_package(path: Path, artifact: Path, settings: Settings, packages: Seque
             metadata={"autotune_format": FORMAT, "interface": asdict(interface)},
         )
     skipped = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(artifact, path / "data" / data.name, ignore=skipped, dirs_exist_ok=True)
+    shutil.copytree(artifact, variant_of(path), ignore=skipped, dirs_exist_ok=True)
 
 
-def load_package(path: Path) -> Any:
+def variant_of(package: Path) -> Path:
+    """The artifact inside it."""
+    return package / "data" / _VARIANT
+
+
+def load_package(path: Path | str) -> Any:
     """As a user loads it."""
     return mlflow.pyfunc.load_model(str(path))

@@ -1,5 +1,6 @@
 """One parent run a search, and one child run a trial."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Any
@@ -11,28 +12,17 @@ from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID
 from autotune.errors import InputError
 from autotune.measure.server import Measurement
 from autotune.state import State
+from autotune.tracking.outage import Outbox
 from autotune.tracking.store import shared_uri
 from autotune.trial import STOPPED, Result
 
 STUDY_TAG, TRIAL_TAG = "autotune.study", "autotune.trial"
-
-
-def figures(measurement: Measurement) -> dict[str, float]:
-    timing = measurement.timing
-    rate = measurement.escalation_rate
-    return {
-        **({} if rate is None else {"escalation_rate": rate}),
-        "latency_ms": timing.mean_ms,
-        **{f"latency_{name}_ms": value for name, value in timing.percentiles_ms.items()},
-        "throughput_rows_per_s": timing.rows_per_s,
-        "rows_per_call": timing.rows_per_call,
-        "timed_calls": timing.calls,
-        "memory_mb": measurement.memory_mb,
-        "cold_start_ms": measurement.cold_start_ms,
-    }
+LAST_WORDS_S = 3  # for which a search that failed or was stopped waits for the server
 
 
 class SearchRun:
+    """What it is told reaches MLflow in the background, and by `end` at the latest."""
+
     def __init__(
         self,
         client: MlflowClient,
@@ -41,7 +31,7 @@ class SearchRun:
         study: str,
         settings: dict[str, Any],
         environment: dict[str, str],
-        kind: str = "search",
+        title: str = "search",
     ) -> None:
         self._client = client
         self._experiment = _experiment(client, state, name)
@@ -56,9 +46,10 @@ class SearchRun:
                 client.delete_run(run.info.run_id)
             else:
                 self._logged.add(int(run.data.tags[TRIAL_TAG]))
-        started = time.strftime(f"{kind} %Y-%m-%d %H:%M")
+        started = f"{title} {time.strftime('%Y-%m-%d %H:%M')}"
         self.id: str = client.create_run(self._experiment, None, self._tags, started).info.run_id
-        self._log(self.id, settings, {})
+        self._outbox = Outbox()
+        self._outbox.put(self._log, self.id, settings, {})
 
     def log_trial(
         self, number: int, result: Result, reason: str, diagnosis: str | None = None
@@ -73,49 +64,67 @@ class SearchRun:
         }
         tags |= {"diagnosis": diagnosis} if diagnosis else {}
         tags |= {"stopped": STOPPED} if result.stopped else {}
-        metrics = {"duration_s": result.duration_s}
         if result.measurement:
-            metrics |= figures(result.measurement)
-            metrics |= {"artifact_mb": result.artifact_mb, "build_cpu_s": result.build_s}
-            metrics |= {"compressed_mb": result.compressed_mb} if result.compressed_mb else {}
             tags["disturbed"] = str(result.measurement.disturbed).lower()
-        if quality := result.quality:
-            metrics |= {
-                "accuracy": quality.score,
-                "accuracy_kept": quality.kept,
-                "drift": quality.drift,
-            }
-            metrics |= {"scored_rows": result.scored_rows} if result.scored_rows else {}
         if result.failure:
             tags |= {"failure": result.failure.kind, "cause": result.failure.cause}
         started_ms = int((time.time() - result.duration_s) * 1000)
-        run = self._client.create_run(
-            self._experiment, started_ms, tags, f"{number}: {result.recipe}"
-        )
-        self._log(run.info.run_id, result.recipe.settings(), metrics)
-        self._client.set_terminated(run.info.run_id, "FAILED" if result.failure else "FINISHED")
+
+        def write() -> None:
+            name = f"{number}: {result.recipe}"
+            run_id = self._client.create_run(self._experiment, started_ms, tags, name).info.run_id
+            self._log(run_id, result.recipe.settings(), result.figures())
+            self._client.set_terminated(run_id, "FAILED" if result.failure else "FINISHED")
+
+        self._outbox.put(write)
         self._logged.add(number)
 
+    def log_leader(self, number: int, measurement: Measurement) -> None:
+        """With the trial's number as the step, so that the search's own run charts its progress."""
+        best = {
+            "best_ms_per_row": measurement.timing.ms_per_row,
+            "best_memory_mb": measurement.memory_mb,
+        }
+        self._outbox.put(self._log, self.id, {}, best, number)
+
     def log_outcome(self, summary: dict[str, Any], metrics: dict[str, float]) -> None:
-        self._log(self.id, {}, metrics)
-        self._client.log_dict(self.id, summary, "summary.json")
+        self._outbox.put(self._log, self.id, {}, metrics)
+        self._outbox.put(self._client.log_dict, self.id, summary, "summary.json")
 
     def log_profile(self, profile: dict[str, Any], trace: Path) -> None:
-        self._client.log_dict(self.id, profile, "profile/profile.json")
+        self._outbox.put(self._client.log_dict, self.id, profile, "profile/profile.json")
         if trace.exists():
-            self._client.log_artifact(self.id, str(trace), "profile")
+            self._outbox.put(self._client.log_artifact, self.id, str(trace), "profile")
 
     def log_exchange(self, number: int, exchange: dict[str, Any]) -> None:
-        self._client.log_dict(self.id, exchange, f"llm/exchange-{number}.json")
+        self._outbox.put(self._client.log_dict, self.id, exchange, f"llm/exchange-{number}.json")
 
-    def end(self, status: str) -> None:
-        self._client.set_terminated(self.id, status)
+    def flush(self) -> None:
+        self._outbox.flush()
 
-    def _log(self, run_id: str, settings: dict[str, Any], metrics: dict[str, float]) -> None:
+    def end(self, status: str = "FINISHED") -> None:
+        finished = status == "FINISHED"
+        with (
+            contextlib.closing(self._outbox),
+            contextlib.nullcontext() if finished else contextlib.suppress(Exception),
+        ):
+            self._outbox.put(self._remove_echoes)
+            self._outbox.put(self._client.set_terminated, self.id, status)
+            self._outbox.flush(None if finished else LAST_WORDS_S)
+
+    def _remove_echoes(self) -> None:
+        """A server that goes down may have made a run whose answer never came."""
+        ours = f"tags.`{MLFLOW_PARENT_RUN_ID}` = '{self.id}' AND attributes.status = 'RUNNING'"
+        for run in self._client.search_runs([self._experiment], ours):
+            self._client.delete_run(run.info.run_id)
+
+    def _log(
+        self, run_id: str, settings: dict[str, Any], metrics: dict[str, float], step: int = 0
+    ) -> None:
         now_ms = int(time.time() * 1000)
         self._client.log_batch(
             run_id,
-            metrics=[Metric(name, float(value), now_ms, 0) for name, value in metrics.items()],
+            metrics=[Metric(name, float(value), now_ms, step) for name, value in metrics.items()],
             params=[Param(name, str(value)) for name, value in settings.items()],
         )
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from autotune.workload.metrics import Outputs, Scoring, Truth
 
 FORMAT = 2
 FACTS_FILE = "workload.json"
+TRANSFORM_FILE = "transform.pickle"
 ONLY_OUTPUT = "output"
 LANGUAGE_CALL_ROWS = 8  # each has a score for every word of the vocabulary at every token
 EXAMPLE_ROWS = 3  # export fixes a size of one
@@ -174,6 +175,7 @@ class Facts:
     can_cascade: bool
     original_score: float  # on the holdout
     scoring_s: float  # to compute the metric once on the holdout
+    sampled: list[str] = field(default_factory=list)  # a sentence for each file that was
 
     @property
     def mostly_linear(self) -> bool:
@@ -189,12 +191,22 @@ class Bundle:
         self.search = Part(folder / "search")
         self.holdout = Part(folder / "holdout")
         self.probes = Part(folder / "probes")  # a few holdout rows, and texts of odd lengths
+        self.metric_code = folder / "metric"
+        self.transform = folder / TRANSFORM_FILE  # from an image to a row, pickled
 
     @cached_property
     def facts(self) -> Facts:
         fields = json.loads((self.folder / FACTS_FILE).read_text())
         del fields["format"]
         return Facts(**fields | {"scoring": Scoring(**fields["scoring"])})
+
+    def copied_to(self, folder: Path) -> "Bundle":
+        """As another machine sees it, which has the user's metric only from here."""
+        copy, scoring = Bundle(folder), self.facts.scoring
+        if ".py:" in scoring.metric:
+            scoring = replace(scoring, metric=str(copy.metric_code / Path(scoring.metric).name))
+        vars(copy)["facts"] = replace(self.facts, scoring=scoring)
+        return copy
 
     def save_facts(self, facts: Facts) -> None:
         write_json(self.folder / FACTS_FILE, {"format": FORMAT, **asdict(facts)})

@@ -41,6 +41,7 @@ class Corpus:
         )
         data = load_data(config.data, wanted)
         self.columns = data.columns if data.arrays and list(data.arrays) == ["features"] else None
+        self.input_columns = data.columns
         self.has_images = data.images is not None
         self.pairs = data.columns if data.texts and len(data.columns) == 2 else None
         if data.arrays and data.columns:  # other tables may order their columns otherwise
@@ -59,6 +60,14 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self.files)
+
+    @property
+    def sampled(self) -> list[str]:
+        return [
+            f"{rows.origin} has {rows.total:,} rows, of which a random {len(rows):,} are used."
+            for rows in self._files.values()
+            if rows.total > len(rows)
+        ]
 
     @cached_property
     def keys(self) -> list[str]:

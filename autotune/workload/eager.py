@@ -1,5 +1,7 @@
 """Writes the original as an artifact, which loads without autotune or the user's folder."""
 
+import contextlib
+import pickle
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -32,7 +34,7 @@ def save_original(module: torch.nn.Module, source: Source, folder: Path) -> None
     with as_input_error("The model cannot be pickled, which workers need"):
         save_module(module, folder)
     if source.code_root:
-        _copy_code(source.code_files, source.code_root, folder)
+        copy_code(source.code_files, source.code_root, folder / CODE_FOLDER)
     libraries = {type(layer).__module__.partition(".")[0] for layer in module.modules()}
     _save_environment(libraries | source.imports | {"torch"}, folder)
 
@@ -55,9 +57,17 @@ def save_functions(references: Mapping[str, str], artifact: Path) -> None:
             (folder / f"{name}.pickle").write_bytes(cloudpickle.dumps(function))
         entry, _ = usercode.split_reference(reference)
         files, modules = usercode.imported_by(entry)
-        _copy_code(files, entry.parent, folder)
+        copy_code(files, entry.parent, folder / CODE_FOLDER)
         imports |= modules
     _save_environment(imports, folder)
+
+
+def save_transform(source: Source, file: Path) -> None:
+    """Only `autotune predict` reads it, and says so if it is missing."""
+    if source.transform and not source.preprocess:
+        _pickle_by_value()
+        with contextlib.suppress(pickle.PicklingError, TypeError):
+            file.write_bytes(cloudpickle.dumps(source.transform))
 
 
 def _pickle_by_value() -> None:
@@ -66,10 +76,10 @@ def _pickle_by_value() -> None:
         cloudpickle.register_pickle_by_value(code)
 
 
-def _copy_code(files: Iterable[Path], root: Path, folder: Path) -> None:
+def copy_code(files: Iterable[Path], root: Path, folder: Path) -> None:
     for file in files:
         if file.is_relative_to(root):
-            copy = folder / CODE_FOLDER / file.relative_to(root)
+            copy = folder / file.relative_to(root)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
 

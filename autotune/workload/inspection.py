@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from autotune.errors import InputError, as_input_error
+from autotune.phrases import listing
 from autotune.runtime.feeds import feeder
 from autotune.runtime.manifest import ANY_SIZE, Feed, Interface, Tensor, common_shape
 from autotune.runtime.pickles import load_function
@@ -20,7 +21,6 @@ from autotune.workload import boxes
 from autotune.workload.adapters import LENGTHS, Flat
 from autotune.workload.bundle import ONLY_OUTPUT, as_argument, by_name
 from autotune.workload.corpus import Corpus
-from autotune.workload.data.rows import listing
 from autotune.workload.metrics import Outputs, all_finite
 from autotune.workload.models.source import Source
 from autotune.workload.signature import input_interface

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from autotune.errors import InputError, as_input_error
+from autotune.phrases import listing
 from autotune.workload import boxes
-from autotune.workload.data.rows import canonical, listing
+from autotune.workload.data.rows import canonical
 
 UNSCORED = -100  # the usual mark of a token without a label
 _SEPARATOR = re.compile(r"[;|]")

@@ -15,7 +15,7 @@ from autotune.runtime.feeds import TextFeeder
 from autotune.runtime.manifest import ANY_SIZE, Interface
 from autotune.runtime.predictor import Predictor
 from autotune.storage import digest, folder_mb, new_folder
-from autotune.workload import usercode
+from autotune.workload import eager, usercode
 from autotune.workload.bundle import FORMAT, Bundle, Facts, Part, clamp
 from autotune.workload.corpus import Corpus
 from autotune.workload.data.rows import MAX_BYTES, Inputs, stacked
@@ -63,7 +63,9 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
     first_row = corpus.take(split.calibration[:1])  # shows a changed image transform
     stored = [a[0].tobytes() for a in first_row.values()] if isinstance(first_row, dict) else []
     source_key = digest(loaded.fingerprint, parts, interface, *stored, *loaded.additions)
-    key = digest(FORMAT, source_key, scoring, _metric_code(config), library_versions(), device)
+    metric_files = _metric_files(config)
+    metric_code = sorted(digest(file.read_bytes()) for file in metric_files)
+    key = digest(FORMAT, source_key, scoring, metric_code, library_versions(), device)
     destination = cache / f"workload-{key}"
     if destination.exists() and _still_fits(Bundle(destination).facts, budget_s):
         return destination
@@ -71,6 +73,10 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
     with new_folder(destination) as folder:
         bundle = Bundle(folder)
         loaded.save_original(bundle)
+        eager.save_transform(source, bundle.transform)
+        if metric_files:
+            root = usercode.split_reference(config.metric)[0].parent
+            eager.copy_code(metric_files, root, bundle.metric_code)
         with as_input_error("The model does not load again"):
             original = Predictor(bundle.original, loaded.settings(device))
         bundle.calibration.save_inputs(corpus.take(split.calibration[:CALIBRATION_ROWS]))
@@ -128,6 +134,7 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
                 and is_plain,
                 original_score=original_score,
                 scoring_s=scoring_s,
+                sampled=corpus.sampled,
             )
         )
     return destination
@@ -170,11 +177,10 @@ def _content(workload: _Workload, rows: np.ndarray) -> str:
     return digest(keys, labels, spelled, len(np.unique(workload.split.units[rows])))
 
 
-def _metric_code(config: Config) -> list[str]:
+def _metric_files(config: Config) -> set[Path]:
     if ".py:" not in config.metric:
-        return []
-    files, _ = usercode.imported_by(usercode.split_reference(config.metric)[0])
-    return sorted(digest(file.read_bytes()) for file in files)
+        return set()
+    return usercode.imported_by(usercode.split_reference(config.metric)[0])[0]
 
 
 def _still_fits(facts: Facts, budget_s: float) -> bool:

@@ -4,67 +4,58 @@ import csv
 import io
 import itertools
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from autotune.errors import InputError
-from autotune.workload.data.rows import Rows, canonical, refuse_oversize
+from autotune.workload.data.lines import MAX_LINE_CHARACTERS, in_chunks, read_lines
+from autotune.workload.data.rows import canonical
 
 SEPARATORS = ("\t", ",", ";", "|")
 SAMPLE_CHARACTERS = 1_000_000
 SAMPLE_ROWS = 200
 MAX_TITLE_ROWS = 10
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_EXCELS_HINT = re.compile(r'"?sep=."?\n')
 
 Record = tuple[int, list[str]]  # a line number and its cells
 
 
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8 (at byte {error.start}). Save it as UTF-8."
-        ) from None
-    refuse_oversize(str(path), rows=text.count("\n"))
-    return text
-
-
-def read_lines(path: Path) -> Rows:
-    """One text a line."""
-    return Rows(str(path), texts=[line for line in _read_text(path).split("\n") if line.strip()])
-
-
-def read_delimited(path: Path, known_names: Collection[str]) -> pd.DataFrame:
+def read_delimited(path: Path, known_names: Collection[str]) -> Iterator[pd.DataFrame]:
     """Every cell as text, indexed by line number. `known_names` help to find the header."""
-    text = _read_text(path)
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    text = re.sub(r'\A"?sep=."?(?=\n)', "", text)  # Excel's hint
+    csv.field_size_limit(max(MAX_LINE_CHARACTERS, csv.field_size_limit()))
     known = {canonical(name) for name in known_names}
-    separator = _separator(text[:SAMPLE_CHARACTERS], known)
-    records = _records(text, separator, path)
-    if not records:
-        raise InputError(f"{path} has no rows.")
-    start = _header_position(records, known)
-    header = [name.strip() for name in records[start][1]]
-    body = [record for record in records[start + 1 :] if record[1] != records[start][1]]
-    for line, cells in body:
-        if len(cells) < _filled_width(header) or _filled_width(cells) > len(header):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} fields, where the header on line "
-                f"{records[start][0]} has {len(header)}. Quote any text that holds the separator."
-            )
-    width = len(header)
-    return pd.DataFrame(
-        [(cells + [""] * width)[:width] if len(cells) != width else cells for _, cells in body],
-        index=[line for line, _ in body],
-        columns=header,
-        dtype=object,
-    )
+    sample = "".join(next(in_chunks(_lines(path), len, SAMPLE_CHARACTERS), []))
+    records = _records(path, _separator(sample, known), sample)
+    if not (first := list(itertools.islice(records, SAMPLE_ROWS))):
+        return
+    start = _header_position(first, known)
+    header_line, spelled = first[start]
+    header = [name.strip() for name in spelled]
+    width, least = len(header), _filled_width(header)
+    body = (each for each in itertools.chain(first[start + 1 :], records) if each[1] != spelled)
+    for chunk in in_chunks(body, lambda record: sum(map(len, record[1])) + 50 * width):
+        for line, cells in chunk:
+            if len(cells) == width:
+                continue
+            if len(cells) < least or _filled_width(cells) > width:
+                raise InputError(
+                    f"{path}, line {line}: {len(cells)} fields, where the header on line "
+                    f"{header_line} has {width}. Quote any text that holds the separator."
+                )
+            cells[:] = (cells + [""] * width)[:width]
+        lines, rows = zip(*chunk, strict=True)
+        yield pd.DataFrame(list(rows), index=list(lines), columns=header, dtype=object)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    lines = read_lines(path)
+    first = next(lines, "")
+    return itertools.chain(["\n" if _EXCELS_HINT.fullmatch(first) else first], lines)
 
 
 def _separator(sample: str, known: set[str]) -> str | None:
@@ -89,28 +80,31 @@ def _separator(sample: str, known: set[str]) -> str | None:
     return best
 
 
-def _records(text: str, separator: str | None, path: Path) -> list[Record]:
-    if separator in (None, "\t"):
-        # Such files are mostly written without quoting, and their text may start with a quote.
-        literal = _filled(
-            (number, [_unquote(cell) for cell in (line.split(separator) if separator else [line])])
-            for number, line in enumerate(text.split("\n"), 1)
-        )
-        widths = {len(cells) for _, cells in itertools.dropwhile(lambda r: len(r[1]) < 2, literal)}
-        if separator and len(widths) == 1:
-            return literal
-        try:
-            return _filled(_quoted_records(text, separator or "\0", path))
-        except InputError:
-            return literal
-    return _filled(_quoted_records(text, separator, path))
+def _records(path: Path, separator: str | None, sample: str) -> Iterator[Record]:
+    def literal() -> Iterator[Record]:
+        lines = (line.removesuffix("\n") for line in _lines(path))
+        split = (line.split(separator) if separator else [line] for line in lines)
+        return _filled(enumerate((list(map(_unquote, cells)) for cells in split), 1))
+
+    def quoted() -> Iterator[Record]:
+        return _filled(_quoted_records(path, separator or "\0", sample))
+
+    if separator not in (None, "\t"):
+        return quoted()
+    # Such files are mostly written without quoting, and their text may start with a quote.
+    table = itertools.dropwhile(lambda record: len(record[1]) < 2, literal())
+    if separator and len({len(cells) for _, cells in table}) == 1:
+        return literal()
+    try:
+        deque(quoted(), maxlen=0)
+    except InputError:
+        return literal()
+    return quoted()
 
 
-def _quoted_records(text: str, separator: str, path: Path) -> Iterator[Record]:
-    padded = re.search(rf'{re.escape(separator)} "', text[:SAMPLE_CHARACTERS]) is not None
-    reader = csv.reader(
-        io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=padded
-    )
+def _quoted_records(path: Path, separator: str, sample: str) -> Iterator[Record]:
+    padded = re.search(rf'{re.escape(separator)} "', sample) is not None
+    reader = csv.reader(_lines(path), delimiter=separator, strict=True, skipinitialspace=padded)
     line = 1
     try:
         for cells in reader:
@@ -127,8 +121,8 @@ def _unquote(cell: str) -> str:
     return quoted[1].replace('""', '"') if quoted else cell
 
 
-def _filled(records: Iterator[Record]) -> list[Record]:
-    return [record for record in records if "".join(record[1]).strip()]
+def _filled(records: Iterable[Record]) -> Iterator[Record]:
+    return (record for record in records if "".join(record[1]).strip())
 
 
 def _filled_width(cells: list[str]) -> int:

@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from autotune.errors import InputError, as_input_error
+from autotune.phrases import listing
 from autotune.storage import digest
 
-MAX_ROWS = 5_000_000
-MAX_BYTES = 4_000_000_000
+MAX_ROWS, MAX_BYTES = 5_000_000, 4_000_000_000  # of a file that is read whole
+MAX_TABLE_BYTES = 100_000_000_000
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm")
 
 # Texts or pairs of them, or arrays by argument name. Rows of several shapes are an array of objects.
@@ -32,18 +33,34 @@ class Wanted:
     group: str | None = None
     label_required: bool = False
     group_required: bool = False
+    reads_labels: bool = True
+
+
+@dataclass(frozen=True)
+class Carried:
+    """An image file, for a machine that does not have it."""
+
+    path: str
+    content: bytes
+
+    def read_bytes(self) -> bytes:
+        return self.content
+
+    def __str__(self) -> str:
+        return self.path
 
 
 @dataclass
 class Rows:
     origin: str
     texts: list[Any] | None = None
-    images: list[Path | Image.Image] | None = None
+    images: list[Any] | None = None  # each a Path, a Carried file or a PIL image
     arrays: dict[str, np.ndarray] | None = None
     labels: Sequence[Any] | np.ndarray | None = None
     groups: Sequence[Any] | np.ndarray | None = None
     columns: list[str] = field(default_factory=list)  # the table columns that the inputs came from
     row_s: float = 0.0  # that a dataset took to give a row
+    total: int = 0  # more than it holds, if it is a sample
 
     def __len__(self) -> int:
         return len(
@@ -92,9 +109,11 @@ def stacked(rows: Sequence[np.ndarray], uneven: bool = False) -> np.ndarray:
     return np.fromiter(map(np.asarray, rows), object, len(rows))
 
 
-def _preprocess(image: Path | Image.Image, transform: Callable[[Any], Any]) -> np.ndarray:
+def _preprocess(image: Any, transform: Callable[[Any], Any]) -> np.ndarray:
     with as_input_error(f"Could not read the image {image}"):
-        opened = Image.open(io.BytesIO(image.read_bytes())) if isinstance(image, Path) else image
+        opened = (
+            image if isinstance(image, Image.Image) else Image.open(io.BytesIO(image.read_bytes()))
+        )
         return np.asarray(transform(ImageOps.exif_transpose(opened).convert("RGB")))
 
 
@@ -133,11 +152,6 @@ def find_roles(
     if not inputs:
         raise InputError(f"{origin} has no inputs, only {listing(available)}.")
     return inputs, labels, group
-
-
-def listing(names: Sequence[Any], most: int = 8) -> str:
-    shown = ", ".join(f"`{str(name)[:40]}`" for name in names[:most])
-    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def refuse_oversize(origin: str, rows: int = 0, size: int = 0) -> None:

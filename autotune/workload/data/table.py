@@ -1,16 +1,19 @@
 """Tables of text, numbers or image paths."""
 
-import json
+import contextlib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 
 from autotune.errors import InputError, as_input_error
-from autotune.workload.data.delimited import read_delimited
+from autotune.phrases import listing
+from autotune.workload.data import frames
 from autotune.workload.data.rows import (
     IMAGE_SUFFIXES,
     Rows,
@@ -18,8 +21,6 @@ from autotune.workload.data.rows import (
     canonical,
     find,
     find_roles,
-    listing,
-    refuse_oversize,
 )
 
 _USUAL_HEADERS = ("label", "labels", "text", "sentence", "image")
@@ -28,43 +29,31 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
-def _read_json_lines(path: Path, _: Collection[str]) -> pd.DataFrame:
-    records = {}
-    with path.open(encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                with as_input_error(f"{path}, line {number} is not a JSON object"):
-                    records[number] = {**json.loads(line)}
-    return pd.DataFrame(list(records.values()), index=list(records), dtype=object)
-
-
-def _read_parquet(path: Path, _: Collection[str]) -> pd.DataFrame:
-    import pyarrow.parquet
-
-    layout = pyarrow.parquet.read_metadata(path)
-    size = sum(layout.row_group(at).total_byte_size for at in range(layout.num_row_groups))
-    refuse_oversize(str(path), layout.num_rows, size)
-    table = pd.read_parquet(path)
-    return table.set_axis(range(1, len(table) + 1))
-
-
-READERS: dict[str, Callable[[Path, Collection[str]], pd.DataFrame]] = {
-    ".csv": read_delimited,
-    ".tsv": read_delimited,
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".parquet": _read_parquet,
-}
-
-
 def read_table(path: Path, wanted: Wanted) -> Rows:
-    named = [name for name in (*wanted.labels, wanted.group, *(wanted.inputs or ())) if name]
-    table = READERS[path.suffix.lower()](path, [*_USUAL_HEADERS, *named])
+    table, total = frames.sample(_chunks(path, wanted))
     if table.empty:
         raise InputError(f"{path} has no rows.")
+    return replace(_rows(table, path, wanted), total=total)
+
+
+def stream_table(path: Path, wanted: Wanted) -> Iterator[Rows]:
+    """Every row's inputs, from the columns that the first rows show."""
+    for table in _chunks(path, wanted):
+        yield (rows := _rows(table, path, wanted))
+        wanted = replace(wanted, inputs=rows.columns, text=rows.texts is not None)
+
+
+def _chunks(path: Path, wanted: Wanted) -> Iterator[pd.DataFrame]:
+    named = [name for name in (*wanted.labels, wanted.group, *(wanted.inputs or ())) if name]
+    return frames.READERS[path.suffix.lower()](path, [*_USUAL_HEADERS, *named])
+
+
+def _rows(table: pd.DataFrame, path: Path, wanted: Wanted) -> Rows:
+    if path.suffix.lower() == ".txt":
+        return Rows(str(path), texts=list(table["text"]))
     table = _without_nameless_columns(table, path)
     names, labels, group = find_roles(list(table.columns), wanted, str(path))
-    rows = Rows(str(path))
+    rows, labels = Rows(str(path)), labels if wanted.reads_labels else []
     if len(labels) > 1:
         rows.labels = np.column_stack([_numbers(table[name], path) for name in labels])
     elif labels:
@@ -175,6 +164,10 @@ def _to_numbers(column: pd.Series) -> pd.Series:
     """NaN where a value is no number."""
     if column.dtype.kind in "iuf":
         return column
+    with contextlib.suppress(ValueError, TypeError):  # plain numbers, ten times as fast
+        return pd.Series(
+            pyarrow.array(column, pyarrow.string()).cast(_plain_type(column)), column.index
+        )
     words = column.map(str).str.strip()
     numbers = pd.to_numeric(words, errors="coerce")
     if numbers.notna().all():
@@ -191,14 +184,21 @@ def _to_numbers(column: pd.Series) -> pd.Series:
     )
 
 
+def _plain_type(column: pd.Series) -> str:
+    return (
+        "int64" if all(str(each).lstrip("-").isdigit() for each in column.head(50)) else "float64"
+    )
+
+
 def _numbers(column: pd.Series, path: Path) -> np.ndarray:
     if isinstance(column.iloc[0], list | np.ndarray):
         with as_input_error(f"{path}: the lists in `{column.name}` must be numbers, equally many"):
             array = np.array([np.asarray(each).tolist() for each in column])
             return array if array.dtype.kind in "biuf" else array.astype(float)
-    numbers = _to_numbers(_complete(column, path))
-    advice = "Write it plainly, or set `label:` or `inputs:` if this column is no input."
-    _refuse_any(~np.isfinite(numbers), column, path, "{} is not a clear number. " + advice)
+    numbers = _to_numbers(column)
+    if (unclear := ~np.isfinite(numbers)).any():
+        advice = "Write it plainly, or set `label:` or `inputs:` if this column is no input."
+        _refuse_any(unclear, _complete(column, path), path, "{} is not a clear number. " + advice)
     return np.asarray(numbers)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from autotune.config import is_model_file
+from autotune.config import GIVEN_SUFFIX, is_model_file
 from autotune.errors import InputError, as_input_error, require_extra
 from autotune.workload.models.source import Source
 
@@ -25,6 +25,10 @@ def load_model(reference: str, downloaded: Path | None = None) -> Source:
             from autotune.workload.models.timm_hub import load
         elif ".py:" in reference:
             from autotune.workload.models.python import load
+
+            name = reference
+        elif reference.endswith(GIVEN_SUFFIX):
+            from autotune.workload.models.given import load
 
             name = reference
         elif is_model_file(reference):

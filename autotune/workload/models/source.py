@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from autotune.errors import InputError
+from autotune.phrases import listing
 from autotune.workload.bundle import Form
-from autotune.workload.data.rows import find, listing, stacked
+from autotune.workload.data.rows import find, stacked
 from autotune.workload.metrics import Task
 
 

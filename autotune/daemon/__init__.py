@@ -1,0 +1,1 @@
+"""Keeps a registry's models optimised, unattended."""

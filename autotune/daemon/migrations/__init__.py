@@ -1,0 +1,1 @@
+"""The queue's schema, by Alembic. A released revision never changes."""

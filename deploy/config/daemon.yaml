@@ -1,0 +1,3 @@
+# Search configs beside this file, each with `model: models:/NAME@ALIAS`.
+watch: []
+budget: 4h
