@@ -53,6 +53,8 @@ def test_a_model_and_data_on_the_command_line_ignore_another_models_file(tmp_pat
         ("model: a\ndata: b\nname: ../x", "`name`"),
         ("model: [", "not valid YAML"),
         ("- a", "key: value"),
+        ("model: " + "[" * 5000, "20 levels"),
+        ("a: &a [1]\nmodel: [" + "*a," * 30 + "]", "20 aliases"),
     ],
 )
 def test_bad_configs(tmp_path, text, message):

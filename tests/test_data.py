@@ -4,12 +4,12 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from autotune.errors import InputError
-from autotune.workload.data import load_data
+from autotune.workload.data import frames, lines, load_data, stream_data
 from autotune.workload.data.rows import Wanted
 from autotune.workload.labels import class_indices
 
@@ -100,9 +100,27 @@ def test_unclear_tables_name_the_cause(tmp_path, content, wanted, message):
         read(tmp_path, content, wanted)
 
 
-def test_an_oversize_file_is_refused_unread(tmp_path):
+@settings(max_examples=10)
+@given(st.integers(1, 60), st.integers(300, 3000))
+def test_a_large_table_is_streamed_whole_and_sampled_evenly(tmp_path_factory, most, chunk_bytes):
+    file = tmp_path_factory.mktemp("large") / "sorted.csv"
+    file.write_text("x;label\n" + "".join(f"{row},5;{row // 50}\n" for row in range(100)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lines, "CHUNK_BYTES", chunk_bytes)
+        patch.setattr(frames, "SAMPLE_ROWS", most)
+        sample, pieces = load_data(str(file), NUMBERS), list(stream_data(file, NUMBERS))
+    assert np.vstack([each.arrays["features"] for each in pieces]).ravel().tolist() == [
+        e + 0.5 for e in range(100)
+    ]
+    values = sample.arrays["features"].ravel()
+    assert (len(set(values)), sample.total, sample.labels) == (most, 100, list(values // 50))
+    assert most < 20 or 0.25 < np.mean(sample.labels) < 0.75
+
+
+@pytest.mark.parametrize("size", [5 * 10**9, 2 * 10**11])
+def test_an_oversize_line_or_file_is_refused_unread(tmp_path, size):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(5 * 10**9)
+        file.truncate(size)
     with pytest.raises(InputError, match="over the limit"):
         load_data(str(tmp_path / "huge.csv"), TEXT)
 

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from autotune.backends import cache
+from autotune.errors import Obstacle
 from autotune.host import lock
 from autotune.host.sandbox import Confines, Sandbox, SandboxError
 from autotune.storage import new_folder
@@ -115,3 +116,8 @@ def test_a_folder_appears_whole_or_not_at_all(tmp_path):
         Path(folder, "half").touch()
         raise OSError("full")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_not_held_against_the_work():
+    with Sandbox(Confines()) as sandbox, pytest.raises(Obstacle, match="disk is full"):
+        sandbox.call(Path("/dev/full").write_text, "x")

@@ -1,5 +1,6 @@
 """The real command, on real Ray and MLflow."""
 
+import json
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ import pytest
 from autotune.tracking import precedents
 from tests import squares
 from tests.conftest import ROOT, Project
-from tests.servers import free_port, serving
+from tests.servers import browse, free_port, serving
 
 pytestmark = pytest.mark.alone
 EXACT = {
@@ -155,20 +156,11 @@ def test_its_winner_is_remembered_for_such_hardware(searched):
     assert not list(precedents.find(searched.mlflow, parent.data.tags | {"cpu_flags": "sse"}))
 
 
-def test_the_ui_shows_the_search_in_a_browser(searched, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("needs chromium")
+def test_the_ui_shows_the_champion_and_how_to_load_it(searched, tmp_path):
     port = free_port()
-    flags = [
-        "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync",
-        "--disable-background-networking", "--disable-component-update", f"--user-data-dir={tmp_path}",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--virtual-time-budget=15000",
-        *(["--no-sandbox"] if os.geteuid() == 0 else []),
-    ]  # fmt: skip
     with serving(searched.start("ui", "--port", str(port)), port) as address:
-        command = [browser, *flags, "--dump-dom", f"{address}/#/models/bars"]
-        page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert "champion" in page
+        page, _ = browse(f"{address}/#/models/bars/versions/1", tmp_path)
+    assert "models:/bars@champion" in page
 
 
 def test_a_model_of_another_maker_or_target_is_not_touched(searched):
@@ -290,9 +282,25 @@ print(mlflow.pyfunc.load_model("models:/bars@champion").predict([photo])[0]["box
     assert found == b"[[5.0, 70.0, 14.0, 79.0]]\n"
 
 
-def test_thin_data_gives_a_candidate_and_leaves_the_original_serving(tmp_path):
-    project = Project(tmp_path, rows=90, space=EXACT | {"quantization": "dynamic"})
-    report = project.search()
+SCRIPT = """import autotune, json, mlflow, os, shapes, torch
+from torch.utils.data import DataLoader, TensorDataset
+class Mine(shapes.Net): pass
+model, (images, labels) = shapes._trained(Mine()), map(torch.from_numpy, shapes.bars(90, 0))
+before = {name: each.clone() for name, each in model.state_dict().items()}
+loader = DataLoader(TensorDataset(images, labels), batch_size=16, shuffle=True)
+result = autotune.search(model, loader, budget="2m", name="bars", space="space.yaml", target="cpu")
+assert model.training and all(map(torch.equal, before.values(), model.state_dict().values()))
+assert (result.load().predict(images.numpy()).argmax(1) == labels.numpy()).mean() > 0.95
+assert list(result.trials["quantization"].sort_index()) in (["none", "dynamic"], ["dynamic", "none"])
+assert not mlflow.is_tracking_uri_set() and not os.path.exists("mlflow.db")
+print(json.dumps(result.summary))"""
+
+
+def test_thin_data_through_the_api_gives_a_candidate_and_leaves_the_original_serving(tmp_path):
+    project = Project(tmp_path, space=EXACT | {"quantization": "dynamic"})
+    done = project.run("-c", SCRIPT, program=sys.executable)
+    assert done.returncode == 0, done.stderr
+    report, project.said = json.loads(done.stdout), done.stderr
     assert (report["promoted"], report["champion"]["recipe"]["runtime"]) == (False, "torch")
     assert report["candidate"]["recipe"]["quantization"] == "dynamic"
     assert f"about {report['rows_needed']} would settle it" in project.said

@@ -56,6 +56,12 @@ def _piece(first_row: int, rows: Rows, span: slice) -> Piece:
     return Piece(first_row, Rows(rows.origin, texts=rows.texts and rows.texts[span], arrays=arrays))
 
 
+def packed(package: Path) -> bytes:
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.add(package, ".")
+    return buffer.getvalue()
+
+
 class Worker:
     def __init__(self, package: bytes) -> None:
         self._lifetime = contextlib.ExitStack()

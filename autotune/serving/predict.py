@@ -1,7 +1,5 @@
 """`autotune predict`: a file of rows through a registered model, on every core or GPU."""
 
-import io
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable
@@ -42,13 +40,11 @@ def predict(
         registry.download(version, package)
         rows_per_s = float(version.tags["throughput_rows_per_s"])
         read = partial(pieces.read, data, variant_of(package), inputs, rows_per_s)
-        with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
-            archive.add(package, ".")
         on_gpu = version.provenance.target == "cuda"
         store_bytes = batches.STORE_BYTES + int(folder_mb(package) * 1e6)
         cores = len(detect_hardware(may_use_gpu=False).cores)
         with connection.connect(cores, None if on_gpu else 0, store_bytes):
-            worker = partial(pieces.Worker, packed.getvalue())
+            worker = partial(pieces.Worker, pieces.packed(package))
             for table in batches.spread(
                 read, worker, version.provenance.recipe.threads, int(on_gpu)
             ):

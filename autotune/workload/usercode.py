@@ -69,7 +69,9 @@ def user_modules() -> dict[ModuleType, Path]:
     files = {
         module: vars(module).get("__file__") or ""
         for name, module in list(sys.modules.items())
-        if isinstance(module, ModuleType) and module.__name__ == name != "__main__"
+        if isinstance(module, ModuleType)
+        and module.__name__ == name != "__main__"
+        and not name.startswith("autotune_runtime_")  # of a model that was loaded earlier
     }
     return {
         module: Path(file)
