@@ -50,7 +50,9 @@ class SimulatedNode(Node):
         super().__init__(hardware)
         self._spans, self._sleeps = spans, sleeps
 
-    def run(self, _: Any, bench: Bench, recipes: Sequence[Recipe], __: Any, stop: threading.Event) -> Any:
+    def run(
+        self, _: Any, bench: Bench, recipes: Sequence[Recipe], __: Any, stop: threading.Event
+    ) -> Any:
         [recipe], span = recipes, [time.monotonic(), float("inf")]
         self._spans.append(span)
         if self._sleeps:
@@ -68,7 +70,9 @@ class SimulatedFleet(Fleet):
         super().__init__(hardware)
         self.spans: list[list[float]] = []
         each = hardware if slots > 1 else replace(hardware, cores=[0])
-        self._nodes = [SimulatedNode(each, self.spans, slots > 1) for _ in range(-(-slots // MAX_SLOTS))]
+        self._nodes = [
+            SimulatedNode(each, self.spans, slots > 1) for _ in range(-(-slots // MAX_SLOTS))
+        ]
         self.is_done = lambda: False
 
     def nodes(self) -> Sequence[Node]:
@@ -85,11 +89,17 @@ def simulation(slots: int) -> Iterator[tuple[Session, Planner, SimulatedFleet]]:
         (state := State(Path(scratch))).create()
         with begin(config, Budget(86_400), state) as preparation:
             fleet = SimulatedFleet(replace(preparation.hardware, cores=list(range(CORES))), slots)
-            with open_session(preparation, fleet, open_registry(preparation), Progress()) as session:
+            with open_session(
+                preparation, fleet, open_registry(preparation), Progress()
+            ) as session:
                 allowed = session.plan.allowed(fleet.hardware, session.schedule.facts)
                 allowed = replace(allowed, ladders=replace(allowed.ladders, recovery=False))
                 sample = session.study.sampler.ranked
-                yield session, Planner(allowed, session.schedule.goal, session.bench.builder, sample), fleet
+                yield (
+                    session,
+                    Planner(allowed, session.schedule.goal, session.bench.builder, sample),
+                    fleet,
+                )
 
 
 def time_a_trial(counts: list[int]) -> None:
@@ -100,7 +110,9 @@ def time_a_trial(counts: list[int]) -> None:
         for count in counts:
             while len(session.study.entries) < count:
                 if (recipe := filling.pop()) not in planner.evidence.tried:
-                    planner.observe(session.record(stand_in(recipe), "filling", planner.evidence).result)
+                    planner.observe(
+                        session.record(stand_in(recipe), "filling", planner.evidence).result
+                    )
             session.run.flush()
             fleet.spans.clear()
             with contextlib.suppress(OutOfTime):

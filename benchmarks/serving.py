@@ -65,7 +65,9 @@ def time_mlflow(package: Path, texts: list[str]) -> None:
 def time_predict(name: str, table: Path, recorded: float) -> None:
     command = [sys.executable, "-m", "autotune", "predict", name, "--json", "--data", table]
     started, peak_mb = time.monotonic(), 0.0
-    process = psutil.Popen([*command, "--out", table.with_suffix(".parquet")], stdout=subprocess.PIPE)
+    process = psutil.Popen(
+        [*command, "--out", table.with_suffix(".parquet")], stdout=subprocess.PIPE
+    )
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
@@ -101,7 +103,9 @@ def main() -> None:
         time_mlflow(package, texts)
         for rows in arguments.rows:
             repeated = list(itertools.islice(itertools.cycle(texts), rows))
-            pd.DataFrame({"text": repeated}).to_csv(table := Path(scratch, f"{rows}.csv"), index=False)
+            pd.DataFrame({"text": repeated}).to_csv(
+                table := Path(scratch, f"{rows}.csv"), index=False
+            )
             time_loading(table)
             time_predict(arguments.name, table, float(champion.tags["throughput_rows_per_s"]))
 

@@ -111,6 +111,7 @@ def test_a_url_with_a_secret_is_refused_unquoted():
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_real_server_with_a_small_model(bundle, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_UPDATE_CHECK", "1")
     port = free_port()

@@ -87,22 +87,23 @@ def test_a_mixed_cluster_that_loses_a_node_has_a_champion_for_each_kind(tmp_path
 
 
 @pytest.mark.slow
-def test_predict_runs_on_nodes_that_lack_the_file_and_the_model(tmp_path):
+def test_cuts_recovery_checks_and_predict_run_on_nodes_that_lack_the_files(tmp_path):
     (folder := tmp_path / "user").mkdir()
-    project = Project(folder, space=SPACE | {"quantization": "none"})
-    project.search()
+    cuts = {"quantization": "none", "pruning": [0, 0.5, 0.9], "escalation": [0, 0.2]}
+    project = Project(folder, space=SPACE | cuts)
     with Network(tmp_path) as network:
-        project.environment = network.environment
-        assert [each.wait() for each in (network.join(2, cpus=1), network.join(3, cpus=1))] == [
-            0,
-            0,
-        ]
+        project.environment, inside = network.environment, {"prefix": network.inside}
+        starting = [network.join(number, cpus=1) for number in (2, 3)]
+        assert [each.wait() for each in starting] == [0, 0]
+        report = project.search("200s", **inside)
+        assert (report["promoted"], report["failed_trials"]) == (True, 0)
+        assert "pruned-" in project.said
+        print(project.said)
         np.savez(folder / "many.npz", image=np.tile(project.images, (200, 1, 1, 1)))
-        done = project.run(
-            "predict", "bars", "--data", "many.npz", "--out", "o.parquet", prefix=network.inside
-        )
+        done = project.run("predict", "bars", "--data", "many.npz", "--out", "o.parquet", **inside)
         assert done.returncode == 0, done.stderr
-        assert "-1c-" in project.run("doctor", prefix=network.inside).stdout
-        assert project.run("check", prefix=network.inside).returncode == 0
+        assert "-1c-" in project.run("doctor", **inside).stdout
+        assert project.run("check", **inside).returncode == 0
+        assert not list(network.disk(2).glob("autotune-*/cache"))
     found = np.stack(pd.read_parquet(folder / "o.parquet")["output"]).argmax(1)
     assert (found == np.tile(project.labels, 200)).mean() > 0.95

@@ -56,6 +56,7 @@ async def errand(project):
         return status["outcome"]["run_id"], promoted["champion"]["version"]
 
 
+@pytest.mark.slow
 def test_search_try_and_promote(tmp_path):
     suggested = {"runtime": "onnxruntime", "quantization": "dynamic", "spared": 0.5}
     with scripted_llm(advice(suggested)) as (url, requests):

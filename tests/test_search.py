@@ -119,6 +119,7 @@ def test_the_search_explains_itself(searched):
     assert all(run.data.tags["reason"] in listed for run in searched.runs()[1])
 
 
+@pytest.mark.slow
 def test_the_champion_runs_on_its_requirements_alone(searched):
     pulled = searched.folder / "pulled"
     assert searched.run("pull", "bars", "--to", pulled).returncode == 0
@@ -174,6 +175,7 @@ def test_a_model_of_another_maker_or_target_is_not_touched(searched):
     assert (refused.returncode, "built for cuda" in refused.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_champion_stays_until_its_source_changes(searched, tmp_path):
     project = Project(tmp_path, space=WITH_INT8)
     shutil.copytree(searched.folder / ".autotune", tmp_path / ".autotune")
@@ -195,6 +197,7 @@ def test_the_champion_stays_until_its_source_changes(searched, tmp_path):
     assert predict(project, sys.executable, "models:/bars@champion") > 0.95
 
 
+@pytest.mark.slow
 def test_stopped_searches_resume_with_no_trial_lost(project):
     project.configure(space=WITH_INT8 | {"fusion": [True, False]})
     finished = []
@@ -219,6 +222,7 @@ def test_stopped_searches_resume_with_no_trial_lost(project):
         assert line.partition("%")[2] not in project.said
 
 
+@pytest.mark.slow
 def test_trials_that_hang_crash_or_exhaust_memory_are_recorded_and_the_budget_holds(project):
     space = {"quantization": "none", "pruning": 0, "fusion": False, "threads": 1}
     project.configure(
@@ -241,6 +245,7 @@ mlflow.pytorch.log_model(shapes.model().eval(), name="net", input_example=shapes
 mlflow.MlflowClient().set_registered_model_alias("net", "best", 1)"""
 
 
+@pytest.mark.slow
 def test_a_shared_server_holds_the_source_and_a_candidate_to_sign_off(tmp_path):
     project = Project(
         tmp_path,
@@ -266,6 +271,7 @@ def test_a_shared_server_holds_the_source_and_a_candidate_to_sign_off(tmp_path):
     assert not (tmp_path / ".autotune/mlflow.db").exists()
 
 
+@pytest.mark.slow
 def test_a_detector_of_several_files_is_served_after_they_are_deleted(project):
     squares.lay_out(project, 30)
     project.configure(space=EXACT | {"options": ["parts"]})

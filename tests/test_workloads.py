@@ -218,3 +218,12 @@ def test_models_and_settings_that_cannot_be_used(project, config, message):
     project.configure(**config)
     with pytest.raises(InputError, match=message):
         project.prepare()
+
+
+def test_rows_that_were_rationed_for_a_short_budget_are_prepared_again(project, monkeypatch):
+    monkeypatch.setattr("autotune.workload.prepare._seconds_a_row", lambda *_: 0.1)
+    short, long, longer = (project.prepare(seconds).facts for seconds in (120, 1000, 2000))
+    assert short.rows["holdout"] < long.rows["holdout"] and longer == long
+    medium, again = (project.prepare(seconds).facts for seconds in (300, 1000))
+    assert medium.rows["holdout"] == again.rows["holdout"]
+    assert medium.rows["search"] < again.rows["search"]

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from autotune.cluster import connection
-from autotune.cluster.nodes import Answer, Member, Node, NodeLost, pinned
+from autotune.cluster.nodes import POLL_S, Answer, Member, Node, NodeLost, pinned
 from autotune.cluster.station import Station
 from autotune.config import Config
 from autotune.errors import InputError
@@ -70,11 +70,12 @@ class _Kind(Fleet):
         recipes: Sequence[Recipe],
         *arguments: Any,
     ) -> Answer:
-        while time.monotonic() < bench.confines.deadline and not self.stop.is_set():
+        while time.monotonic() < bench.confines.deadline:
             for node in self.nodes():
-                with contextlib.suppress(NodeLost):
+                with contextlib.suppress(NodeLost, OutOfTime):
                     return node.run(function, bench, recipes, arguments, self.stop)
-            self.stop.wait(MUSTER_EVERY_S)
+            if self.stop.wait(POLL_S):  # which the gate must not take for the budget's end
+                raise KeyboardInterrupt
         raise OutOfTime
 
 

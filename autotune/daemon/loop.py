@@ -30,7 +30,7 @@ class Daemon:
         self._settings, self._state = settings, state
         self._queue = Queue(database.connect(state))
         self._watcher = Watcher(settings, state, self._queue)
-        self._stop = threading.Event()
+        self._stopping = False  # a signal handler could deadlock on an Event's lock
         self._heard_at = time.monotonic()  # from the queue
         self._clean_at = 0.0
 
@@ -38,7 +38,7 @@ class Daemon:
         """Until SIGTERM or Ctrl-C. A job that is running goes back to the queue."""
         settings = self._settings
         for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, lambda *_: self._stop.set())
+            signal.signal(stop, lambda *_: setattr(self, "_stopping", True))
         metrics = endpoints.Metrics(self._queue, lambda: len(self._watcher.problems))
         with endpoints.serving(
             settings.host, settings.port, metrics, lambda: self._silence_s < HEALTHY_S
@@ -47,22 +47,29 @@ class Daemon:
                 "started", host=settings.host, port=settings.port, watching=len(settings.watch)
             )
             threading.Thread(target=self._watch, daemon=True).start()
-            while not self._stop.is_set():
+            while not self._stopping:
                 try:
                     self._step()
                 except Exception as error:  # the database or the disk, which may come back
                     logs.error("queue_failed", error)
-                    self._stop.wait(min(settings.poll, HEALTHY_S))
+                    self._rest(min(settings.poll, HEALTHY_S))
         logs.info("stopped")
 
     @property
     def _silence_s(self) -> float:
         return time.monotonic() - self._heard_at
 
+    def _rest(self, seconds: float) -> bool:
+        """Returns whether it is time to stop."""
+        until = time.monotonic() + seconds
+        while not self._stopping and (left_s := until - time.monotonic()) > 0:
+            time.sleep(min(left_s, TICK_S))
+        return self._stopping
+
     def _watch(self) -> None:
         while self._settings.watch:
             self._watcher.look()
-            if self._stop.wait(self._settings.poll):
+            if self._rest(self._settings.poll):
                 return
 
     def _step(self) -> None:
@@ -72,14 +79,14 @@ class Daemon:
         job = self._queue.claim(own_name())
         self._heard_at = time.monotonic()
         if job is None:
-            self._stop.wait(TICK_S)
+            self._rest(TICK_S)
             return
         logs.info("job_started", job)
         try:
             ending = self._work(job)
         except OSError as error:
             ending = summarise(error)
-        while not self._settle(job, ending) and not self._stop.wait(TICK_S):
+        while not self._settle(job, ending) and not self._rest(TICK_S):
             pass
         self._clean_at = 0.0
 
@@ -87,10 +94,10 @@ class Daemon:
         """Its outcome, the cause of its failure, or None if it was stopped."""
         worker = Worker(job, self._state)
         while not (ended := worker.has_ended()) and self._holds(job):
-            if self._stop.wait(WORKING_TICK_S):
+            if self._rest(WORKING_TICK_S):
                 break
         ending = worker.close()
-        return None if isinstance(ending, str) and (not ended or self._stop.is_set()) else ending
+        return None if isinstance(ending, str) and (not ended or self._stopping) else ending
 
     def _holds(self, job: Job) -> bool:
         """Cut off from the queue, it lets go well before another daemon may take the job."""

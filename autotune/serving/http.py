@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 from autotune import cluster
 from autotune.cluster import connection, deployment
@@ -28,6 +29,7 @@ def serving(
         with as_input_error(f"Could not listen on {address[0]}:{address[1]}"):
             socket.create_server(address).close()
     passed_on = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
+    passed_on |= {} if shared else {"HOME": str(Path.home())}  # a private cluster has its own
     follower = Follower(registry.name, alias, state.folder, passed_on)
     on_gpu = version.provenance.target == "cuda"
     cores = len(detect_hardware(may_use_gpu=False).cores)

@@ -176,6 +176,7 @@ class Facts:
     original_score: float  # on the holdout
     scoring_s: float  # to compute the metric once on the holdout
     sampled: list[str] = field(default_factory=list)  # a sentence for each file that was
+    rationed: bool = False  # a longer budget would use more rows
 
     @property
     def mostly_linear(self) -> bool:

@@ -1,7 +1,9 @@
 """A loaded model and its rows -> bundle."""
 
+import math
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,19 +89,12 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
                 f"The budget is too short to measure the original, which takes {row_s:.1f} s a row."
             )
         storable = MAX_BYTES / max(sum(map(len, stored)), 1)
-        spared = max(ENOUGH_TO_RANK, len(split.search) // 2)  # the rest is for recovery
+        ranking_rows = max(ENOUGH_TO_RANK, len(split.search) // 2)  # the rest is for recovery
         if scoring.task != "classes" and not labels:
-            spared = max(ENOUGH_TO_COMPARE, len(split.search) // 4)
-        search = split.search[
-            : clamp(min(affordable * SEARCH_SHARE, storable, spared), SEARCH_ROWS)
-        ]
-        training = split.training(len(search))
-        training = training[: clamp(min(affordable * TRAINING_SHARE, storable), TRAINING_ROWS)]
+            ranking_rows = max(ENOUGH_TO_COMPARE, len(split.search) // 4)
+        ration = partial(_ration, split, storable, ranking_rows, config.accuracy_floor)
+        search, training, holdout = ration(affordable)
         bundle.training.save_inputs(corpus.take(training))
-        # A stricter floor needs more rows to prove as much.
-        enough = ENOUGH_TO_PROVE * max(1, 0.01 / max(1 - config.accuracy_floor, 1e-6))
-        held = min(affordable * HOLDOUT_SHARE, max(enough, affordable * FURTHER_HOLDOUT_SHARE))
-        holdout = split.holdout[: clamp(min(held, storable), HOLDOUT_ROWS)]
         search_truth = _write_rows(bundle.search, search, workload, original)
         truth = _write_rows(bundle.holdout, holdout, workload, original)
         any_size = interface.inputs[0].shape[1:] == [ANY_SIZE] * 2
@@ -135,9 +130,25 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
                 original_score=original_score,
                 scoring_s=scoring_s,
                 sampled=corpus.sampled,
+                rationed=list(map(len, ration(math.inf))) != list(map(len, ration(affordable))),
             )
         )
     return destination
+
+
+def _ration(
+    split: Split, storable: float, ranking_rows: int, floor: float, affordable: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The search's, recovery's and the gate's rows, if the budget would score `affordable` in all."""
+    search = split.search[
+        : clamp(min(affordable * SEARCH_SHARE, storable, ranking_rows), SEARCH_ROWS)
+    ]
+    training = split.training(len(search))
+    training = training[: clamp(min(affordable * TRAINING_SHARE, storable), TRAINING_ROWS)]
+    # A stricter floor needs more rows to prove as much.
+    enough = ENOUGH_TO_PROVE * max(1, 0.01 / max(1 - floor, 1e-6))
+    held = min(affordable * HOLDOUT_SHARE, max(enough, affordable * FURTHER_HOLDOUT_SHARE))
+    return search, training, split.holdout[: clamp(min(held, storable), HOLDOUT_ROWS)]
 
 
 def _takes_one_image(interface: Interface) -> bool:
@@ -184,8 +195,7 @@ def _metric_files(config: Config) -> set[Path]:
 
 
 def _still_fits(facts: Facts, budget_s: float) -> bool:
-    complete = facts.rows["holdout"] == facts.holdout_available
-    return budget_s == facts.budget_s or (budget_s > facts.budget_s and complete)
+    return budget_s == facts.budget_s or (budget_s > facts.budget_s and not facts.rationed)
 
 
 def _seconds_a_row(original: Predictor, part: Part, device: str) -> float:
