@@ -132,8 +132,9 @@ def keep_busy(slots: int, seconds: float) -> None:
         for since in (0, seconds / 3):
             first, last = started + since, started + seconds
             busy_s = sum(max(0, min(end, last) - max(start, first)) for start, end in fleet.spans)
-            print(f"Simulated: {slots} slots were busy {busy_s / (slots * (last - first)):.1%} "
-                  f"of the time from {since:.0f} to {seconds:.0f} s; {len(fleet.spans)} trials in all")  # fmt: skip
+            share = busy_s / (slots * (last - first))
+            print(f"Simulated: {slots} slots were busy {share:.1%} of the time after {since:.0f} s")
+        print(f"{len(fleet.spans)} trials in {seconds:.0f} s")
 
 
 def main() -> None:
