@@ -113,7 +113,7 @@ def _store(key: str, value: Any, folder: Path) -> Path:
                 raise TypeError(
                     f"it must be an nn.Module or a reference, not {type(value).__name__}"
                 )
-            given.save(value, Path(file.name))
+            given.save(value, file)
         elif isinstance(value, pd.DataFrame):
             value.rename(columns=str).to_parquet(file, index=False)
             suffix = ".parquet"

@@ -322,7 +322,7 @@ def test_thin_data_through_the_api_gives_a_candidate_and_leaves_the_original_ser
         (["--budget", "soon"], "--budget must be"),
         (["absent.yaml"], "does not exist"),
         (["--data", "absent.csv"], "absent.csv does not exist"),
-        (["--label", "y"], "has no `y`"),
+        pytest.param(["--label", "y"], "has no `y`", marks=pytest.mark.slow),
         (["--data", "narrow.npz"], "fails on its data"),
         (["--budget", "2s"], "too short to measure the original"),
     ],

@@ -22,7 +22,8 @@ class Net(torch.nn.Module):
         return x * SCALE
 files = [pathlib.Path(sys.argv[1] + each) for each in "abc"]
 for SCALE, file in zip((1, 1, 2), files):
-    given.save(Net(), file)
+    with file.open('wb') as opened:
+        given.save(Net(), opened)
 print(*(given.load(str(file)).settings[-1] for file in files))
 """
 

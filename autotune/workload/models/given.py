@@ -4,9 +4,8 @@ import contextlib
 import io
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 import torch
@@ -19,7 +18,7 @@ from autotune.workload.models.source import Source
 _PICKLERS_OWN_ID = re.compile(rb"[0-9a-f]{32}")  # which differs in each process
 
 
-def save(module: torch.nn.Module, file: Path) -> None:
+def save(module: torch.nn.Module, file: BinaryIO) -> None:
     """The caller's classes and hooks have no file whose change would show, so their code is hashed."""
     imports: set[str] = set()
 
