@@ -83,7 +83,11 @@ def test_a_recipe_is_declined_or_serves_the_originals_outputs(request, workload,
 
 EXACT, LOSSY = (0, 1e-4), (1e-5, 0.8)
 ORT = partial(Recipe, "onnxruntime", fusion=True)
-SLOW_TO_COMPILE = (Recipe(options=("compiled",)), Recipe("inductor", "int4"), Recipe("inductor", "static"))
+SLOW_TO_COMPILE = (
+    Recipe(options=("compiled",)),
+    Recipe("inductor", "int4"),
+    Recipe("inductor", "static"),
+)
 REFINEMENTS = [
     ("arrays", Recipe(precision="bf16", options=("autocast",)), LOSSY),
     ("text", Recipe(precision="bf16", options=("autocast",)), LOSSY),
@@ -111,7 +115,9 @@ REFINEMENTS = [
     ("workload", "asked", "drifts"),
     [
         pytest.param(
-            *each, id=f"{each[0]} {each[1]}", marks=[pytest.mark.slow] * (each[1] in SLOW_TO_COMPILE)
+            *each,
+            id=f"{each[0]} {each[1]}",
+            marks=[pytest.mark.slow] * (each[1] in SLOW_TO_COMPILE),
         )
         for each in REFINEMENTS
     ],
