@@ -19,6 +19,8 @@ default_permission = READ
 auth_cache_ttl_seconds = 60
 END
 
+# MLflow's Assistant would run commands on this host. It may use only a Docker that is not there.
+export MLFLOW_ENABLE_ASSISTANT_SANDBOX=true DOCKER_HOST="unix://$folder/no-docker"
 export MLFLOW_DISABLE_TELEMETRY=true MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false
 exec "${PYTHON:-python3}" -P -m mlflow server --app-name basic-auth \
     --host "${MLFLOW_HOST:-127.0.0.1}" --port "${2:-5000}" --workers "${MLFLOW_WORKERS:-2}" \

@@ -85,9 +85,14 @@ class Network:
 
     def _start(self, number, *options):
         (disk := self.disk(number)).mkdir(parents=True)
-        (own_lock := disk / Path(lock.LOCK_PATH).name).touch()
-        # The nodes share this machine's cores, so they share its lock.
-        hide = f"mount --bind {lock.LOCK_PATH} {own_lock} && mount --rbind {disk} /tmp && "
+        # The nodes share this machine's cores, and so its lock, and have autotune installed.
+        mounts = []
+        for kept in map(Path, dict.fromkeys([lock.LOCK_PATH, ROOT, sys.prefix, sys.base_prefix])):
+            if kept.is_relative_to("/tmp"):
+                own = disk / kept.relative_to("/tmp")
+                own.touch() if kept.is_file() else own.mkdir(parents=True, exist_ok=True)
+                mounts.append(f"mount --bind {kept} {own}")
+        hide = " && ".join([*mounts, f"mount --rbind {disk} /tmp", ""])
         script = [str(ROOT / "deploy/ray-node.sh"), *options, f"--node-ip-address=10.77.0.{number}"]
         command = shlex.join([*script, "--object-store-memory=100000000"])
         settings = {

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from autotune.cluster import shelf
 from autotune.cluster.fleet import _difference
 from autotune.host.hardware import library_versions
-from tests.conftest import Project
+from tests.conftest import Project, until
 from tests.network import Network
 
 METRIC = "def hits(scores, labels): return (scores.argmax(1) == labels).mean()"
@@ -74,6 +74,7 @@ def test_a_mixed_cluster_that_loses_a_node_has_a_champion_for_each_kind(tmp_path
         network.join(4, cpus=2)
         printed, rest = search.communicate(timeout=320)
         assert search.returncode == 0, rest
+        until(lambda: not list(network.disk(2).glob("autotune-*/")), 30)  # the user's rows
 
     report = json.loads(printed)
     [(kind, other)] = report["other_kinds"].items()
@@ -98,12 +99,11 @@ def test_cuts_recovery_checks_and_predict_run_on_nodes_that_lack_the_files(tmp_p
         report = project.search("200s", **inside)
         assert (report["promoted"], report["failed_trials"]) == (True, 0)
         assert "pruned-" in project.said
-        print(project.said)
         np.savez(folder / "many.npz", image=np.tile(project.images, (200, 1, 1, 1)))
         done = project.run("predict", "bars", "--data", "many.npz", "--out", "o.parquet", **inside)
         assert done.returncode == 0, done.stderr
         assert "-1c-" in project.run("doctor", **inside).stdout
         assert project.run("check", **inside).returncode == 0
-        assert not list(network.disk(2).glob("autotune-*/cache"))
+        until(lambda: not list(network.disk(2).glob("autotune-*/")), 30)
     found = np.stack(pd.read_parquet(folder / "o.parquet")["output"]).argmax(1)
     assert (found == np.tile(project.labels, 200)).mean() > 0.95

@@ -101,10 +101,14 @@ class Planner:
         idle = on_cluster or self._long_shots.issuperset(running)
         attempted = [*running, *(each.recipe for each in results)]
         recoveries = shrinker.recoveries(seconds_left, attempted, self._training_row_s)
+        # Or an idle node would recover a cut that nothing is known about.
+        opened = not on_cluster or {original, *(e.recipe for e in self._opening)}.isdisjoint(
+            running
+        )
         stages = (
             self._likely(shrinker if cuts_pay else None, leaders, running, beside, seconds_left),
             self._unlikely(leaders) if idle else (),
-            recoveries if cuts_pay else (),
+            recoveries if cuts_pay and opened else (),
             # Last, so that they take no time from what usually gains more.
             self._refiner.switches(leaders) if idle else (),
             self._sampled(shrinker, leaders) if idle else (),

@@ -69,8 +69,8 @@ def _search(
     if finished := len(session.study.entries):
         progress.notice(f"Resuming a study with {finished} finished trials.")
 
-    progress.phase("searching")
     trials = _trials(session, profile)
+    progress.phase("searching")
     ran_dry = trials.work()
     workers.close()
     progress.running([])
