@@ -63,7 +63,7 @@ def user_modules() -> dict[ModuleType, Path]:
     installed = (
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
-        site.getusersitepackages(),
+        *(each for each in sys.path if each.endswith(("site-packages", "dist-packages"))),
         str(Path(__file__).parents[1]) + "/",
     )
     files = {
