@@ -1,13 +1,11 @@
-"""A text champion through MLflow and `autotune predict`, and the time to read a larger table.
+"""A champion through MLflow and `autotune predict`, and the time to read a larger table.
 
 Run it in the folder of the search.
 """
 
 import argparse
 import contextlib
-import itertools
 import json
-import random
 import statistics
 import subprocess
 import sys
@@ -28,7 +26,7 @@ from autotune.tracking.registry import Registry
 from autotune.workload.data import load_data
 from autotune.workload.data.rows import Wanted
 
-TEXT = Wanted(text=True)
+ANY = Wanted(text=None, reads_labels=False)
 
 
 def by_hand(variant: Path, engine: Callable[..., Any], inputs: int) -> Callable[[list[str]], Any]:
@@ -81,7 +79,7 @@ def time_predict(name: str, table: Path, recorded: float) -> None:
 def time_loading(table: Path) -> None:
     def once() -> float:
         started = time.perf_counter()
-        load_data(str(table), TEXT).keys()
+        load_data(str(table), ANY).keys()
         return time.perf_counter() - started
 
     print(f"Loading {table.stem} rows: {statistics.median(once() for _ in range(3)):.2f} s")
@@ -90,22 +88,23 @@ def time_loading(table: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="of the registered model")
-    parser.add_argument("texts", help="a table, whose rows are repeated to make large ones")
-    parser.add_argument("--rows", nargs="+", type=int, default=[100_000, 1_000_000])
+    parser.add_argument(
+        "table", help="of texts or numbers, whose rows are repeated to make large ones"
+    )
+    parser.add_argument("--rows", nargs="*", type=int, default=[100_000, 1_000_000])
     arguments = parser.parse_args()
-    texts = load_data(arguments.texts, TEXT).texts or []
-    random.Random(0).shuffle(texts)
+    given = load_data(arguments.table, ANY)
+    sample = pd.DataFrame(given.texts or (given.arrays or {})["features"], columns=given.columns)
     registry = Registry(store.connect_existing(State.here()), arguments.name)
     champion = registry.required("champion")
     with tempfile.TemporaryDirectory() as scratch:
         (package := Path(scratch, "package")).mkdir()
         registry.download(champion, package)
-        time_mlflow(package, texts)
+        if given.texts:
+            time_mlflow(package, given.texts)
         for rows in arguments.rows:
-            repeated = list(itertools.islice(itertools.cycle(texts), rows))
-            pd.DataFrame({"text": repeated}).to_csv(
-                table := Path(scratch, f"{rows}.csv"), index=False
-            )
+            repeated = sample.sample(rows, replace=True, random_state=0)
+            repeated.to_csv(table := Path(scratch, f"{rows}.csv"), index=False)
             time_loading(table)
             time_predict(arguments.name, table, float(champion.tags["throughput_rows_per_s"]))
 
