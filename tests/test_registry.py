@@ -36,7 +36,7 @@ def registry(tmp_path):
             (package / "weights").write_text(source)
             made = Provenance(Recipe(), source, source + kind, "terms", "latency", "cpu")
             evidence = {"speedup": 4.0, "memory_mb": 100, "kind": kind, "source_version": source}
-            return registry.register(package.parents[1], run_id, made, evidence, "")
+            return registry.register(package.parents[1], run_id, made, evidence, str)
 
         registry.add = add
         yield registry

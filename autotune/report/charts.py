@@ -33,7 +33,7 @@ def pareto(record: Record) -> Chart:
     hopeful = [each for each in results if goal.has_hope(each) and each not in front]
     data = [
         points(
-            "Loses too much",
+            "Too risky",
             [e for e in results if not goal.has_hope(e)],
             color=RED,
             symbol="x-open",

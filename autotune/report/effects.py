@@ -40,7 +40,7 @@ class Effect:
 
 
 def effects(results: Iterable[Result], goal: Goal) -> list[Effect]:
-    """The largest first, each in the direction that gains."""
+    """The largest of each setting, in the direction that gains, and the largest first."""
     timed = {e.recipe: (goal.cost(e.measurement), e.quality) for e in results if e.measurement}
     found, plain = [], vars(Recipe())
     for name, followers in _SETTINGS.items():
@@ -60,7 +60,8 @@ def effects(results: Iterable[Result], goal: Goal) -> list[Effect]:
                 found.append(
                     Effect(name, before, after, gain, mean(changes) if changes else None, len(each))
                 )
-    return sorted(found, key=lambda each: -each.gain)
+    largest = {each.setting: each for each in sorted(found, key=lambda each: each.gain)}
+    return sorted(largest.values(), key=lambda each: -each.gain)
 
 
 def _spelled(value: object) -> str:

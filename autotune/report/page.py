@@ -14,8 +14,6 @@ from autotune.report.explanation import explain
 from autotune.report.record import Record
 from autotune.tuning.budget import format_duration
 
-MOST_EFFECTS = 10
-
 
 def render(record: Record) -> str:
     dossier, outcome = record.dossier, record.dossier.outcome or {}
@@ -37,7 +35,7 @@ def render(record: Record) -> str:
         day=time.strftime("%Y-%m-%d", time.localtime(dossier.started_at)),
         finalists=_finalists(outcome),
         stages=_stages(outcome, [str(dossier.original), *([served["label"]] if served else [])]),
-        effects=effects((e.result for e in record.entries), record.evidence.goal)[:MOST_EFFECTS],
+        effects=effects((e.result for e in record.entries), record.evidence.goal),
         failures=sorted(failures.items(), key=lambda each: -len(each[1])),
         advice=[*advice.get("More budget", ()), *advice.get("More data", ())],
         trials=list(map(tables.cells, record.rows())),

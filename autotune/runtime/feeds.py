@@ -125,6 +125,9 @@ class TextFeeder(Feeder):
 
     def stream(self, data: Any, size: int) -> Iterator[Batch]:
         encodings = self.encode(data)
+        if len(encodings) == 1 and len(only := encodings[0]):  # with nothing to sort or pad
+            feed = [np.array([getattr(only, field)], np.int64) for field, _ in self._fields]
+            return iter([(range(1), feed)])
         # Rows of like length share a batch, so that little of the work is padding.
         order = sorted(range(len(encodings)), key=lambda row: -len(encodings[row]))
         groups = [order[start : start + size] for start in range(0, len(order), size)]

@@ -1,8 +1,11 @@
 """The served model: an artifact's engines inside its pipeline."""
 
 import importlib
+import inspect
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -41,10 +44,6 @@ class Predictor(Pipeline):
             engine = tempered(engine, Escalation.load(folder))
         super().__init__(engine, folder, interface, settings.max_batch_size, settings.streams)
 
-    def get_raw_model(self) -> "Predictor":
-        """MLflow's way past its own wrapper."""
-        return self
-
 
 def _engine(folder: Path, settings: Settings, interface: Interface) -> Engine:
     name = "parts" if (folder / PARTS_FOLDER).exists() else settings.runtime
@@ -68,6 +67,13 @@ def _finite(arrays: list[np.ndarray]) -> bool:
     return all(np.isfinite(each).all() for each in arrays)
 
 
-def _load_pyfunc(data_path: str) -> Predictor:
+def _load_pyfunc(data_path: str) -> Any:
     """MLflow's entry point."""
-    return Predictor(Path(data_path), Settings.load(Path(data_path)))
+    model = Predictor(Path(data_path), Settings.load(Path(data_path)))
+
+    def predict(data: Any) -> Any:
+        return model.predict(data)
+
+    # MLflow asks for the signature on every call, which is a third of its overhead.
+    vars(predict)["__signature__"] = inspect.signature(predict)
+    return SimpleNamespace(predict=predict, get_raw_model=lambda: model)

@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -109,7 +110,7 @@ class Registry:
         run_id: str,
         provenance: Provenance,
         evidence: dict[str, Any],
-        text: str,
+        describe: Callable[[int], str],
     ) -> Version:
         if self._model() is None:
             with contextlib.suppress(MlflowException):  # another search was first
@@ -128,8 +129,8 @@ class Registry:
             source=f"{self.client.get_run(run_id).info.artifact_uri}/{folder}",
             run_id=run_id,
             tags=(texts := {name: str(value) for name, value in tags.items()}),
-            description=text,
         )
+        self.client.update_model_version(self.name, created.version, describe(int(created.version)))
         return Version(int(created.version), provenance, evidence["speedup"], texts)
 
     def leased(self) -> contextlib.AbstractContextManager[None]:

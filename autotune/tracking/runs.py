@@ -7,7 +7,7 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
-from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID
+from mlflow.utils.mlflow_tags import MLFLOW_EXPERIMENT_KIND, MLFLOW_PARENT_RUN_ID
 
 from autotune.errors import InputError
 from autotune.measure.server import Measurement
@@ -17,6 +17,7 @@ from autotune.tracking.store import shared_uri
 from autotune.trial import STOPPED, Result
 
 STUDY_TAG, TRIAL_TAG = "autotune.study", "autotune.trial"
+_OPENS_ON_RUNS = "custom_model_development"  # in the UI, and not on traces
 LAST_WORDS_S = 3  # for which a search that failed or was stopped waits for the server
 
 
@@ -143,7 +144,7 @@ class SearchRun:
 def _experiment(client: MlflowClient, state: State, name: str) -> str:
     if (experiment := client.get_experiment_by_name(name)) is None:
         location = None if shared_uri() else state.mlflow_artifacts.as_uri()
-        return client.create_experiment(name, artifact_location=location)
+        return client.create_experiment(name, location, {MLFLOW_EXPERIMENT_KIND: _OPENS_ON_RUNS})
     if experiment.lifecycle_stage != "active":
         raise InputError(
             f"The MLflow experiment {name} was deleted. Restore it, or set another `name`."

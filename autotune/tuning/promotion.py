@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -168,10 +169,10 @@ class Promoter:
             **({ORIGIN_TAG: self.origin} if self.origin else {}),
             **self.environment,
         }
-        text = self._description(approved)
-        return self.registry.register(approved.package, self.run_id, provenance, evidence, text)
+        describe = partial(self._description, approved)
+        return self.registry.register(approved.package, self.run_id, provenance, evidence, describe)
 
-    def _description(self, approved: Approved) -> str:
+    def _description(self, approved: Approved, number: int) -> str:
         """In Markdown, for the MLflow UI."""
         hardware, bundle = self.examiner.fleet.hardware, self.examiner.bench.builder.bundle
         machine = (
@@ -181,9 +182,9 @@ class Promoter:
         return (
             f"`{approved.entrant.recipe}`{source}: **{approved.speedup:.2f}x** the original's speed "
             f"on {machine}. It {approved.verdict.reason}.\n\n"
-            f'```\nmodel = mlflow.pyfunc.load_model("models:/{self.config.name}@champion'
-            f'{self.registry.suffix}")\n'
-            f"model.predict({'texts' if bundle.interface.text else 'rows'})\n```"
+            f'```\nmodel = mlflow.pyfunc.load_model("models:/{self.config.name}/{number}")\n'
+            f"model.predict({'texts' if bundle.interface.text else 'rows'})\n```\n\n"
+            f"To serve whichever version is best, load `models:/{self.config.name}@champion{self.registry.suffix}`."
         )
 
 
