@@ -161,7 +161,7 @@ def test_the_ui_shows_the_champion_and_how_to_load_it(searched, tmp_path):
     port = free_port()
     with serving(searched.start("ui", "--port", str(port)), port) as address:
         page, _ = browse(f"{address}/#/models/bars/versions/1", tmp_path)
-    assert "models:/bars/1" in page and "@champion" in page
+    assert "models:/bars/1" in page and "champion" in page
 
 
 def test_a_model_of_another_maker_or_target_is_not_touched(searched):

@@ -117,9 +117,9 @@ class Server:
     def around_ms(self) -> tuple[float, float]:
         """A call's time before and after the engine."""
         model, stint = self._model, Stint(AROUND_S)
-        feed = partial(model.feeder.batches, size=getattr(model, "batch_size", self._rows_per_call))
+        feed = partial(model.feeder.batches, size=model.batch_size)
         before_ms = time_calls(feed, self._requests, stint, fetch=self._fetch)
-        if not (finish := getattr(model, "finish", None)):
+        if not (finish := model.finish):
             return float(np.mean(before_ms)), 0.0
 
         def answered(request: Any) -> tuple[Any, Any]:

@@ -184,7 +184,7 @@ class Promoter:
             f"on {machine}. It {approved.verdict.reason}.\n\n"
             f'```\nmodel = mlflow.pyfunc.load_model("models:/{self.config.name}/{number}")\n'
             f"model.predict({'texts' if bundle.interface.text else 'rows'})\n```\n\n"
-            f"To serve whichever version is best, load `models:/{self.config.name}@champion{self.registry.suffix}`."
+            f"The alias `champion{self.registry.suffix}` names the version to serve."
         )
 
 

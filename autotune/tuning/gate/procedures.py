@@ -63,7 +63,8 @@ def race(bench: Bench, entrants: Sequence[Entrant], stint: Stint, rows: Part) ->
                 servers[at].pause()
         with lock.exclusive(bench.confines.deadline):
             turns = take_turns(list(servers.values()), stint) if servers else []
-            return {
-                at: replace(each, around_ms=server.ask(Server.around_ms))
-                for (at, server), each in zip(servers.items(), turns, strict=True)
-            }
+            raced = dict(zip(servers, turns, strict=True))
+            # A registered version runs its own release's code, which may not tell its stages.
+            for at in [each for each in raced if not entrants[each].package]:
+                raced[at] = replace(raced[at], around_ms=servers[at].ask(Server.around_ms))
+        return raced

@@ -38,7 +38,7 @@ def read_delimited(path: Path, known_names: Collection[str]) -> Iterator[pd.Data
     header = [name.strip() for name in spelled]
     width, least = len(header), _filled_width(header)
     body = (each for each in itertools.chain(first[start + 1 :], records) if each[1] != spelled)
-    for chunk in in_chunks(body, lambda record: sum(map(len, record[1])) + 50 * width):
+    for chunk in in_chunks(body, lambda record: len("".join(record[1])) + 50 * width):
         for line, cells in chunk:
             if len(cells) == width:
                 continue
