@@ -1,7 +1,9 @@
 """Decides what to try next: likely winners, their neighbours, smaller models, then the sampler."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache
 
 from autotune.agent import memory
 from autotune.agent.allowed import Allowed
@@ -21,6 +23,9 @@ from autotune.trial import Result, Scored
 
 _TUNABLE = ("precision", "streams", "batch_size", "launch", "threads", "fusion")
 LEADERS_TUNED = 3
+RUNNING_A_DRAW = (
+    8  # TPE is too slow to ask for each trial of many workers, so they share its answer
+)
 GPU_GAIN = 10  # in training, over the CPU; a low guess
 WITHIN_REACH = 1.6  # of the best; tuning seldom makes up more
 LEAST_MODEL_SHARE = 0.1  # of the leader's time; with less, no cut gains what the gate asks for
@@ -48,8 +53,11 @@ class Planner:
         self._exclusions = Exclusions(goal, builder)
         self._costs = Costs(builder)
         self._refiner = Refiner(allowed.ladders, goal, builder)
+        self._next_values = cache(self._find_next_values)  # which reads the whole space
         self._long_shots: set[Recipe] = set()
         self._dismissed: set[Recipe] = set()  # from the sampler's choice
+        self._ranking: Iterator[Recipe] = iter(())
+        self._draws = math.inf  # from that ranking
         self._recalled = [Proposal(each, "interrupted earlier") for each in interrupted]
         self._recalled += [each for each in recalled if not each.recipe.recovery]
         self._retrained = [each for each in recalled if each.recipe.recovery]
@@ -87,12 +95,14 @@ class Planner:
         being_built = {folder for recipe in running for folder in builder.unbuilt(recipe)}
 
         def ready(recipe: Recipe) -> bool:
+            if being_built and not being_built.isdisjoint(builder.folders(recipe)):
+                return False
             if recipe in evidence.tried or recipe in running or self._exclusions.rule_out(recipe):
                 return False
             if (needed_s := self._costs.seconds(recipe)) > seconds_left:
                 self.postponed[recipe] = needed_s
                 return False
-            return being_built.isdisjoint(builder.unbuilt(recipe))
+            return True
 
         leaders, results = evidence.leaders(), evidence.notable
         shrinker = Shrinker(self._allowed.ladders, self._goal, self._allowed.facts, results)
@@ -111,7 +121,7 @@ class Planner:
             recoveries if cuts_pay and opened else (),
             # Last, so that they take no time from what usually gains more.
             self._refiner.switches(leaders) if idle else (),
-            self._sampled(shrinker, leaders) if idle else (),
+            self._sampled(shrinker, leaders, len(running)) if idle else (),
         )
         for stage, proposals in enumerate(stages):
             for proposal in (each for each in proposals if ready(each.recipe)):
@@ -172,10 +182,15 @@ class Planner:
         yield from self.advice
         yield from self._outsiders
 
-    def _sampled(self, shrinker: Shrinker, leaders: Sequence[Scored]) -> Iterator[Proposal]:
+    def _sampled(
+        self, shrinker: Shrinker, leaders: Sequence[Scored], running: int
+    ) -> Iterator[Proposal]:
         """Within what is still plausible."""
         evidence = self.evidence
-        for recipe in self._sample(evidence.notable):
+        self._draws += 1
+        if self._draws > running // RUNNING_A_DRAW:
+            self._ranking, self._draws = iter(self._sample(evidence.notable)), 0
+        for recipe in self._ranking:
             if recipe in self._dismissed:
                 continue
             if (
@@ -202,7 +217,7 @@ class Planner:
                 recipe = whole.with_cuts_of(leader).with_rule_of(leader)
                 yield Proposal(recipe, f"another {name} for {leader}")
 
-    def _next_values(self, refined: Recipe, name: str) -> list[Recipe]:
+    def _find_next_values(self, refined: Recipe, name: str) -> list[Recipe]:
         recipe, builder = refined.with_refinements_of(Recipe()), self._builder
 
         def in_line(other: Recipe) -> bool:

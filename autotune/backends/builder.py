@@ -1,7 +1,9 @@
 """Runs a recipe's steps, each cached under a hash of the workload and the steps before it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 
 from filelock import FileLock
@@ -32,14 +34,33 @@ class Builder:
 
     def folders(self, recipe: Recipe) -> list[Path]:
         """Where each step's result is or will be: beside the bundle, or with the study's state."""
-        cache = self.bundle.folder.parent
-        key = digest(self.bundle.folder.name, self.hardware.describe())
-        folders = []
-        for step in self.steps(recipe):
-            key = digest(key, str(step))
-            parent = State(cache.parent).recovered if step.recovery_s else cache
-            folders.append(parent / f"build-{key}")
-        return folders
+        return list(self._folders(recipe))
+
+    @cached_property
+    def _folders(self) -> Callable[[Recipe], list[Path]]:
+        """Remembered, since a planner with many workers looks through the whole space."""
+        state = State(self.bundle.folder.parent.parent)
+        first = digest(self.bundle.folder.name, self.hardware.describe())
+
+        @cache
+        def after(key: str, step: str, recovers: bool) -> tuple[str, Path]:
+            key = digest(key, step)
+            return key, (
+                state.recovered if recovers else self.bundle.folder.parent
+            ) / f"build-{key}"
+
+        @cache
+        def chain(recipe: Recipe) -> list[Path]:
+            key, folders = first, []
+            for step in self.steps(recipe):
+                key, folder = after(key, str(step), bool(step.recovery_s))
+                folders.append(folder)
+            return folders
+
+        return chain
+
+    def __reduce__(self) -> tuple[type["Builder"], tuple[Bundle, Hardware, bool]]:
+        return Builder, (self.bundle, self.hardware, self.prunes_by_size)
 
     def artifact(self, recipe: Recipe) -> Path:
         return [self.bundle.original, *self.folders(recipe)][-1]

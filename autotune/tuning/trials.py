@@ -87,21 +87,32 @@ class Trials:
             self._session.progress.notice(notice)
 
     def _fill(self, pool: Pool, nodes: Sequence[Node], seconds_left: float) -> None:
-        session, busy = self._session, pool.running
+        session, busy, on_cluster = self._session, pool.running, len(nodes) > 1
         planned = {node: pool.running_on(node) for node in nodes}
-        vacant = [node for node in nodes if len(planned[node]) < self._slots(node)]
+        recovers = session.bench.builder.recovery_left_s
+
+        def is_vacant(node: Node) -> bool:
+            return len(planned[node]) < self._slots(node) and not any(map(recovers, planned[node]))
+
+        vacant = list(filter(is_vacant, nodes))
         while vacant:
             node = min(vacant, key=lambda each: len(planned[each]))
-            beside = planned[node] if len(nodes) > 1 else None
-            if proposal := self.planner.propose(busy, seconds_left, beside):
-                self._reasons[proposal.recipe] = proposal.reason
-                busy.append(proposal.recipe)
-                planned[node].append(proposal.recipe)
-            if not proposal or len(planned[node]) == self._slots(node):
+            proposal = self.planner.propose(
+                busy, seconds_left, planned[node] if on_cluster else None
+            )
+            if not proposal:  # nor is there one for a busier node
+                break
+            self._reasons[recipe := proposal.recipe] = proposal.reason
+            busy.append(recipe)
+            planned[node].append(recipe)
+            if on_cluster:
+                self._start(pool, node, recipe, alone=bool(recovers(recipe)))
+            if not is_vacant(node):
                 vacant.remove(node)
-        for node, recipes in planned.items():
-            for recipe in recipes[len(pool.running_on(node)) :]:
-                self._start(pool, node, recipe, alone=len(recipes) == 1)
+        for recipe in busy[
+            len(pool.running) :
+        ]:  # on one machine, once it is known how many share it
+            self._start(pool, nodes[0], recipe, alone=len(busy) == 1)
         session.study.note_running(pool.running)
         session.progress.running(pool.running)
 
