@@ -23,6 +23,8 @@ def site(tmp_path_factory):
     """Two sources in turn. The second's search is killed in three ways, last as it promotes."""
     with contextlib.ExitStack() as stack:
         site = Site(tmp_path_factory.mktemp("site"), stack, attempts=3)
+        # So that no variant wins by luck, and each source makes one version.
+        site.project.configure(limits={"memory_mb": 1})
         site.start()
         first = site.approve(seed=1)
         until(lambda: site.ended(first))
