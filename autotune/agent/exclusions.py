@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
 
 from autotune.backends.builder import Builder
 from autotune.goal import Goal
@@ -18,7 +17,7 @@ _TRAITS = ("runtime", "quantization", "precision", "fusion", "launch", "options"
 class Exclusions:
     def __init__(self, goal: Goal, builder: Builder) -> None:
         self._goal = goal
-        self._steps = cache(lambda recipe: {folder.name for folder in builder.folders(recipe)})
+        self._builder = builder
         self._broken_steps: set[str] = set()
         self._inaccurate: set[Recipe] = set()
         self._too_large: dict[Recipe, int] = {}
@@ -38,7 +37,8 @@ class Exclusions:
     def cannot_be_built(self, recipe: Recipe) -> bool:
         """A step that fails on the whole model is taken to fail on its cuts."""
         stages = (recipe, recipe.uncut()) if self._broken_steps else ()
-        return any(not self._broken_steps.isdisjoint(self._steps(each)) for each in stages)
+        folders = (folder for each in stages for folder in self._builder.folders(each))
+        return any(folder.name in self._broken_steps for folder in folders)
 
     def rule_out(self, recipe: Recipe) -> bool:
         numerics = recipe.numerics()

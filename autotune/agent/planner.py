@@ -23,9 +23,8 @@ from autotune.trial import Result, Scored
 
 _TUNABLE = ("precision", "streams", "batch_size", "launch", "threads", "fusion")
 LEADERS_TUNED = 3
-RUNNING_A_DRAW = (
-    8  # TPE is too slow to ask for each trial of many workers, so they share its answer
-)
+# TPE is too slow to ask for each trial of many workers, so they share its answer.
+RUNNING_A_DRAW = 8
 GPU_GAIN = 10  # in training, over the CPU; a low guess
 WITHIN_REACH = 1.6  # of the best; tuning seldom makes up more
 LEAST_MODEL_SHARE = 0.1  # of the leader's time; with less, no cut gains what the gate asks for
@@ -111,10 +110,9 @@ class Planner:
         idle = on_cluster or self._long_shots.issuperset(running)
         attempted = [*running, *(each.recipe for each in results)]
         recoveries = shrinker.recoveries(seconds_left, attempted, self._training_row_s)
+        opening = {original, *(each.recipe for each in self._opening)}
         # Or an idle node would recover a cut that nothing is known about.
-        opened = not on_cluster or {original, *(e.recipe for e in self._opening)}.isdisjoint(
-            running
-        )
+        opened = not on_cluster or opening.isdisjoint(running)
         stages = (
             self._likely(shrinker if cuts_pay else None, leaders, running, beside, seconds_left),
             self._unlikely(leaders) if idle else (),

@@ -45,9 +45,8 @@ class Builder:
         @cache
         def after(key: str, step: str, recovers: bool) -> tuple[str, Path]:
             key = digest(key, step)
-            return key, (
-                state.recovered if recovers else self.bundle.folder.parent
-            ) / f"build-{key}"
+            parent = state.recovered if recovers else self.bundle.folder.parent
+            return key, parent / f"build-{key}"
 
         @cache
         def chain(recipe: Recipe) -> list[Path]:

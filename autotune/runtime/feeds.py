@@ -1,5 +1,6 @@
 """What a caller passes to `predict` -> batches of the model's input tensors."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -21,9 +22,9 @@ _ENCODING_FIELDS = {
 }
 
 
-class Feeder:
-    def stream(self, data: Any, size: int) -> Iterator[Batch]:
-        raise NotImplementedError
+class Feeder(ABC):
+    @abstractmethod
+    def stream(self, data: Any, size: int) -> Iterator[Batch]: ...
 
     def batches(self, data: Any, size: int) -> list[Batch]:
         return list(self.stream(data, size))

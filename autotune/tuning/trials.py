@@ -109,9 +109,8 @@ class Trials:
                 self._start(pool, node, recipe, alone=bool(recovers(recipe)))
             if not is_vacant(node):
                 vacant.remove(node)
-        for recipe in busy[
-            len(pool.running) :
-        ]:  # on one machine, once it is known how many share it
+        # On one machine, trials start once it is known how many share it.
+        for recipe in busy[len(pool.running) :]:
             self._start(pool, nodes[0], recipe, alone=len(busy) == 1)
         session.study.note_running(pool.running)
         session.progress.running(pool.running)
