@@ -301,6 +301,35 @@ def test_smoothing_keeps_the_outputs_and_tames_an_outlier():
         assert np.abs(smoothed).max() < 0.2 * example.abs().max()
 
 
+@pytest.mark.parametrize(("per_channel", "saturates"), [(True, True), (False, False)])
+def test_dynamic_int8_computes_what_onnx_runtimes_quantizer_does(tmp_path, per_channel, saturates):
+    import onnx_ir
+    import onnxruntime
+    from onnxruntime import quantization
+
+    from autotune.backends import onnx_dynamic
+
+    class Twice(torch.nn.Sequential):
+        def forward(self, rows):  # Gemm, then two MatMuls of one input
+            hidden = self[0](self[0](rows).relu()).reshape(2, -1, 16)
+            return self[1](hidden) * self[2](hidden)
+
+    torch.manual_seed(0)
+    layers = Twice(*(torch.nn.Linear(16, 16, bias=at != 1) for at in range(3))).eval()
+    layers[1].weight.data[5] = 0
+    rows, ours, theirs = torch.randn(6, 16), tmp_path / "ours.onnx", tmp_path / "theirs.onnx"
+    model = torch.onnx.export(layers, (rows,), input_names=["x"], verbose=False).model
+    proto = onnx_ir.to_proto(model)
+    quantization.quantize_dynamic(proto, theirs, per_channel=per_channel, reduce_range=saturates)
+    onnx_dynamic.quantize_products(model, (), per_channel, saturates)
+    onnx_ir.save(model, ours)
+    [found], [expected] = (
+        onnxruntime.InferenceSession(each).run(None, {"x": rows.numpy()}) for each in (ours, theirs)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert not np.allclose(found, layers(rows).detach(), atol=1e-4)
+
+
 def test_int8_embedding_tables_keep_each_rows_scale():
     import onnx_ir
     import onnxruntime

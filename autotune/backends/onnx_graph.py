@@ -44,7 +44,9 @@ def _widen_mask(node: Any) -> None:
 
 def name_nodes(tape: Any, prefix: str) -> None:
     for at, node in enumerate(tape.nodes):
-        node.name = node.outputs[0].name = f"{prefix}_{at}"
+        node.name = f"{prefix}_{at}"
+        for position, value in enumerate(node.outputs):
+            value.name = f"{node.name}_{position}"
 
 
 def _before_split(heads: Any) -> Any:

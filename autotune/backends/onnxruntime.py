@@ -13,7 +13,6 @@ from autotune.runtime.manifest import ANY_SIZE, Settings
 from autotune.storage import copy_files, write_json
 from autotune.workload.bundle import Facts
 
-_MATRIX_PRODUCTS = ["MatMul", "Gemm"]
 _OPSET_WITH_ATTENTION, _OPSET_WITH_CHANNEL_SCALES = 23, 13
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level
 _CALIBRATIONS = {"entropy": "Entropy", "percentile": "Percentile"}
@@ -112,7 +111,7 @@ def fuse(build: Build) -> None:
 
     options = fusion_options.FusionOptions("bert")
     options.enable_embed_layer_norm = False  # it takes the mask from ONNX's own Attention
-    model = _read(build, int8_tables=False, shapes=True)
+    model = _as_proto(_read(build), shapes=True)
     inputs = copy.deepcopy(list(model.graph.input))
     fused = optimizer.optimize_model(model, optimization_options=options, opt_level=0)
     del fused.model.graph.input[:]  # it drops those that nothing reads, which are still fed
@@ -132,7 +131,7 @@ def halve(build: Build) -> None:
 
     if build.bundle.facts.form == "module":
         modules.require_range(build, modules.load_module(build.eager), "fp16")
-    model = _read(build, int8_tables=False, shapes=True)
+    model = _as_proto(_read(build), shapes=True)
     halved = onnx_model.OnnxModel(float16.convert_float_to_float16(model, keep_io_types=True))
     halved.topological_sort()
     _save(halved.model, build)
@@ -165,19 +164,31 @@ def build_engines(build: Build, fp16: bool, rows: int) -> None:
 
 
 def quantize_dynamic(build: Build, smoothed: bool, spared: float, options: tuple[str, ...]) -> None:
-    from onnxruntime import quantization
+    import onnx_ir
 
-    quantization.quantize_dynamic(
-        **_quantizer_arguments(build, spared, options, smoothed),
-        op_types_to_quantize=_MATRIX_PRODUCTS,
-    )
+    from autotune.backends import onnx_dynamic, onnx_graph
+    from autotune.runtime.onnxruntime_engine import MODEL_FILE
+
+    model = _read(build)
+    if smoothed:
+        from autotune.backends import onnx_smoothing  # which imports torch
+
+        onnx_smoothing.smooth(model, build.bundle.calibration_feeds(batch_size=8))
+    onnx_graph.quantize_tables(model)
+    kept, per_channel = _spared_nodes(build, model, spared), "per-tensor" not in options
+    onnx_dynamic.quantize_products(model, kept, per_channel, int8_can_saturate())
+    onnx_ir.save(model, build.target / MODEL_FILE, external_data=f"{MODEL_FILE}.data")
 
 
 def quantize_static(build: Build, spared: float, options: tuple[str, ...]) -> None:
+    import onnx
     from onnxruntime import quantization
 
-    arguments = _quantizer_arguments(build, spared, options)
-    names = [each.name for each in arguments["model_input"].graph.input]
+    from autotune.backends import onnx_graph
+    from autotune.runtime.onnxruntime_engine import MODEL_FILE
+
+    onnx_graph.quantize_tables(model := _read(build))
+    kept, names = _spared_nodes(build, model, spared), [each.name for each in model.graph.inputs]
     method = next((_CALIBRATIONS[each] for each in options if each in _CALIBRATIONS), "MinMax")
     feeds = build.bundle.calibration_feeds()
     remaining = iter(feeds if method == "MinMax" else _of_one_shape(build))
@@ -189,11 +200,17 @@ def quantize_static(build: Build, spared: float, options: tuple[str, ...]) -> No
     # Between a transformer's matrix products lie outliers and masks that int8 cannot hold.
     linear = build.bundle.facts.mostly_linear
     quantization.quantize_static(
-        **arguments,
+        _as_proto(model),
+        build.target / MODEL_FILE,
+        use_external_data_format=True,  # mapped when it loads, and not read into a copy
+        per_channel="per-tensor" not in options,
+        reduce_range=int8_can_saturate(),
+        nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # its name for a Gemm
+        extra_options={"MatMulConstBOnly": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
         calibration_data_reader=Calibration(),
         calibrate_method=quantization.CalibrationMethod[method],
         activation_type=quantization.QuantType.QUInt8,
-        op_types_to_quantize=[*_MATRIX_PRODUCTS, "Conv"] if linear else None,
+        op_types_to_quantize=["MatMul", "Gemm", "Conv"] if linear else None,
     )
 
 
@@ -211,7 +228,7 @@ def quantize_weights(build: Build) -> None:
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
     quantizer = MatMulNBitsQuantizer(
-        _read(build, int8_tables=False),
+        _as_proto(_read(build)),
         block_size=INT4_BLOCK,
         accuracy_level=_INT8_ARITHMETIC,
         op_types_to_quantize=("MatMul", "Gather"),
@@ -220,31 +237,29 @@ def quantize_weights(build: Build) -> None:
     quantizer.model.save_model_to_file(str(build.target / MODEL_FILE), True)
 
 
-def _read(
-    build: Build, int8_tables: bool = True, smoothed: bool = False, shapes: bool = False
-) -> Any:
+def _read(build: Build) -> Any:
+    """Its weights stay on disk until they are used."""
     import onnx
     import onnx_ir
 
-    from autotune.backends import onnx_graph
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
-    graph = onnx_ir.external_data.load_to_model(onnx_ir.load(build.source / MODEL_FILE))
-    if graph.opset_imports[""] < _OPSET_WITH_CHANNEL_SCALES:
-        newer = onnx.version_converter.convert_version(
-            onnx_ir.to_proto(graph), _OPSET_WITH_CHANNEL_SCALES
-        )
-        graph = onnx_ir.from_proto(newer)
-    if smoothed:
-        from autotune.backends import onnx_smoothing  # which imports torch
+    model = onnx_ir.load(build.source / MODEL_FILE)
+    if model.opset_imports[""] >= _OPSET_WITH_CHANNEL_SCALES:
+        return model
+    older = _as_proto(model, shapes=True)
+    return onnx_ir.from_proto(
+        onnx.version_converter.convert_version(older, _OPSET_WITH_CHANNEL_SCALES)
+    )
 
-        onnx_smoothing.smooth(graph, build.bundle.calibration_feeds(batch_size=8))
-    if int8_tables:
-        onnx_graph.quantize_tables(graph)
-    model = onnx_ir.to_proto(graph)
+
+def _as_proto(model: Any, shapes: bool = False) -> Any:
+    import onnx_ir
+
+    proto = onnx_ir.to_proto(onnx_ir.external_data.load_to_model(model))
     if not shapes:  # the quantizer transposes Gemm weights, which these would then contradict
-        del model.graph.value_info[:]
-    return model
+        del proto.graph.value_info[:]
+    return proto
 
 
 def _save(model: Any, build: Build) -> None:
@@ -257,36 +272,16 @@ def _save(model: Any, build: Build) -> None:
     )
 
 
-def _quantizer_arguments(
-    build: Build, spared: float, options: tuple[str, ...], smoothed: bool = False
-) -> dict[str, Any]:
-    import onnx
-
-    from autotune.runtime.onnxruntime_engine import MODEL_FILE
-
-    model = _read(build, smoothed=smoothed)
-    return {
-        "model_input": model,
-        "model_output": build.target / MODEL_FILE,
-        "use_external_data_format": True,  # mapped when it loads, and not read into a copy
-        "per_channel": "per-tensor" not in options,
-        "reduce_range": int8_can_saturate(),
-        "nodes_to_exclude": _nodes_of(model, sparing.split(build.source, spared)[0])
-        if spared
-        else [],
-        "extra_options": {"MatMulConstBOnly": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
-    }
-
-
-def _nodes_of(model: Any, layers: list[str]) -> list[str]:
+def _spared_nodes(build: Build, model: Any, spared: float) -> list[str]:
+    layers = sparing.split(build.source, spared)[0] if spared else []
     weights = {f"{each}.weight" for each in layers}  # a folded BatchNorm leaves its own scope
 
     def is_spared(node: Any) -> bool:
-        notes = [e.value for e in node.metadata_props if e.key == "pkg.torch.onnx.name_scopes"]
-        in_scope = any(repr(layer) in note for layer in layers for note in notes)
-        return in_scope or not weights.isdisjoint(node.input)
+        scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "")
+        in_scope = any(repr(layer) in scopes for layer in layers)
+        return in_scope or any(each and each.name in weights for each in node.inputs)
 
-    names = [node.name for node in model.graph.node if is_spared(node)]
-    if not names:
+    names = [node.name for node in model.graph if is_spared(node)]
+    if spared and not names:
         raise ValueError("the graph does not show which nodes the spared layers became")
-    return [*names, *(f"{name}_MatMul" for name in names)]  # the quantizer's name for a Gemm
+    return names
