@@ -7,12 +7,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from autotune.backends.builder import Builder, cpu_seconds
+from autotune.backends.builder import Builder, cpu_seconds, reuse_memory
 from autotune.host import lock
+from autotune.host.nursery import nursery
 from autotune.host.sandbox import Confines, FailureKind, Sandbox, SandboxError
 from autotune.measure.quality import Quality, assess, most_kept
 from autotune.measure.server import ATTEMPTS, Measurement, Server
@@ -104,6 +106,7 @@ class Bench:
     request_rows: int | None = None  # of one call; None: the recipe's batch size
     tuned_batches: bool = False
     needs_p99: bool = False
+    nursery: Path | None = None  # that builds are forked from; what is timed never is
 
     def rows_per_call(self, recipe: Recipe) -> int:
         return self.request_rows or recipe.batch_size
@@ -117,6 +120,15 @@ class Bench:
     def settings(self, recipe: Recipe) -> Settings:
         return self.builder.settings(recipe, self.tuned_batches)
 
+    @contextmanager
+    def warmed(self) -> Iterator["Bench"]:
+        """The same, with builds that start with their libraries imported."""
+        if self.confines.gpu:
+            yield self
+            return
+        with nursery(self.confines, self.builder.import_libraries) as address:
+            yield replace(self, nursery=address)
+
     def build(self, recipe: Recipe) -> tuple[float, dict[str, float]]:
         """Returns the CPU seconds that it took, in all and by step."""
         if not self.builder.unbuilt(recipe):
@@ -124,7 +136,8 @@ class Bench:
         recovery_s, trainer = self.builder.recovery_left_s(recipe), self.builder.hardware.trainer
         gpu = trainer.uuid if recovery_s and trainer else self.confines.gpu
         timeout_s = self.confines.timeout_s + recovery_s
-        with Sandbox(replace(self.confines, timeout_s=timeout_s, gpu=gpu)) as sandbox:
+        with Sandbox(replace(self.confines, timeout_s=timeout_s, gpu=gpu), self.nursery) as sandbox:
+            sandbox.call(reuse_memory)
             steps_s = sandbox.call(self.builder.build, recipe)
             return sandbox.call(cpu_seconds), steps_s
 

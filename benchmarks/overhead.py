@@ -80,6 +80,9 @@ class SimulatedFleet(Fleet):
             raise OutOfTime
         return self._nodes
 
+    def warmed(self, bench: Bench) -> contextlib.AbstractContextManager[Bench]:
+        return contextlib.nullcontext(bench)
+
 
 @contextlib.contextmanager
 def simulation(slots: int) -> Iterator[tuple[Session, Planner, SimulatedFleet]]:

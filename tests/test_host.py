@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -10,10 +11,17 @@ import pytest
 from autotune.backends import cache
 from autotune.errors import Obstacle
 from autotune.host import lock
+from autotune.host.nursery import nursery
 from autotune.host.sandbox import Confines, Sandbox, SandboxError
 from autotune.storage import new_folder
 
 pytestmark = pytest.mark.alone
+
+
+@pytest.fixture(scope="module", params=["fresh", "forked"])
+def origin(request):
+    with nursery(Confines(), int) as address:
+        yield address if request.param == "forked" else None
 
 
 def hoard():
@@ -33,9 +41,9 @@ def hoard():
         ((bytes, 10**15), {}, "memory", "MemoryError"),
     ],
 )
-def test_a_failure_comes_with_its_cause(call, confines, kind, cause):
+def test_a_failure_comes_with_its_cause(origin, call, confines, kind, cause):
     with (
-        Sandbox(Confines(**confines)) as sandbox,
+        Sandbox(Confines(**confines), origin) as sandbox,
         pytest.raises(SandboxError, match=cause) as caught,
     ):
         sandbox.call(*call)
@@ -59,8 +67,8 @@ def gone(process):
     return False
 
 
-def test_closing_ends_even_a_detached_child():
-    with Sandbox(Confines()) as sandbox:
+def test_closing_ends_even_a_detached_child(origin):
+    with Sandbox(Confines(), origin) as sandbox:
         child = psutil.Process(sandbox.call(detach_a_child))
     assert gone(child)
 
@@ -70,8 +78,9 @@ def other_process(code):
     return subprocess.Popen([sys.executable, "-uc", f"{imports}\n{code}"], stdout=subprocess.PIPE)
 
 
-def test_a_paused_sandbox_dies_with_its_killed_parent():
-    code = "box = Sandbox(Confines()); pid = box.call(os.getpid); box.pause(); print(pid); time.sleep(60)"
+def test_a_paused_sandbox_dies_with_its_killed_parent(origin):
+    code = f"box = Sandbox(Confines(), {origin and str(origin)!r}); pid = box.call(os.getpid)"
+    code += "; box.pause(); print(pid); time.sleep(60)"
     with other_process(code) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
@@ -84,22 +93,53 @@ def count_slowly():
     return time.monotonic()
 
 
-def test_a_hang_leaves_its_place_in_the_log(tmp_path):
-    with Sandbox(Confines(log=tmp_path / "log")) as sandbox, pytest.raises(SandboxError):
+def test_a_hang_leaves_its_place_in_the_log(tmp_path, origin):
+    with Sandbox(Confines(log=tmp_path / "log"), origin) as sandbox, pytest.raises(SandboxError):
         sandbox.call(int)
         sandbox.host(time.sleep, 60, timeout_s=0.2)
     assert "in serve" in (tmp_path / "log").read_text()
 
 
-def test_work_waits_for_another_process_that_is_timing():
+def test_work_waits_for_another_process_that_is_timing(origin):
     code = "with lock.exclusive(1e99):\n print(); time.sleep(3); print(time.monotonic())"
-    with Sandbox(Confines(timeout_s=2.5)) as sandbox:
+    with Sandbox(Confines(timeout_s=2.5), origin) as sandbox:
         sandbox.call(count_slowly)
         with other_process(code) as timer:
             timer.stdout.readline()
             with pytest.raises(lock.OutOfTime), lock.exclusive(time.monotonic()):
                 pass
             assert sandbox.call(count_slowly) > float(timer.stdout.readline())
+
+
+def multiply():
+    import torch
+
+    inherited = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64 if inherited == torch.float32 else torch.float32)
+    assert (torch.ones(900, 900) @ torch.ones(900, 900)).sum() > 0
+    return str(inherited), torch.get_num_threads()
+
+
+def test_forks_get_the_warm_up_and_their_threads_but_nothing_of_each_other():
+    with nursery(Confines(), multiply) as address:
+        for threads in (2, 1):
+            with Sandbox(Confines(threads=threads, timeout_s=30), address) as sandbox:
+                assert sandbox.call(multiply) == ("torch.float64", threads)
+
+
+@pytest.mark.parametrize("warm_up", [os.abort, partial(int, "x"), partial(time.sleep, 60)])
+def test_sandboxes_start_afresh_if_the_warm_up_fails(warm_up):
+    with nursery(Confines(timeout_s=2), warm_up) as address, Sandbox(Confines(), address) as box:
+        assert box.call(os.getppid) == os.getpid()
+
+
+def test_a_nursery_ends_in_the_middle_of_its_warm_up():
+    before = set(psutil.Process().children())
+    with nursery(Confines(), partial(time.sleep, 3600)) as address:
+        started = set(psutil.Process().children()) - before
+    assert started
+    assert all(map(gone, started))
+    assert not address.exists()
 
 
 def test_the_cache_drops_the_oldest_that_is_not_in_use(tmp_path):

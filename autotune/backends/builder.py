@@ -1,5 +1,7 @@
 """Runs a recipe's steps, each cached under a hash of the workload and the steps before it."""
 
+import ctypes
+import importlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,11 +21,19 @@ from autotune.workload.bundle import Bundle
 
 # Calls larger than the tuned batch are split into batches of about this many bytes or rows.
 BULK_BYTES, BULK_ROWS, BULK_TEXTS = 5_000_000, 1024, 32
+KEPT_FREE_BYTES = 500_000_000
 
 
 def cpu_seconds() -> float:
     """Of this process, and of the compilers that it has run."""
     return sum(os.times()[:4])
+
+
+def reuse_memory() -> None:
+    """glibc maps each large tensor afresh, and touching new pages can take half of a build."""
+    mallopt, most_mappings, trim_threshold = ctypes.CDLL(None).mallopt, -4, -1
+    mallopt(most_mappings, 0)
+    mallopt(trim_threshold, KEPT_FREE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,15 @@ class Builder:
                     self._run(step, source, folder, eager, fallback)
                     steps_s[step.name] = cpu_seconds() - before_s
         return steps_s
+
+    def import_libraries(self) -> None:
+        """Those that most builds need, and the model's own."""
+        if self.bundle.facts.form != "onnx":
+            from autotune.backends import modules
+
+            for exporter in ("torch._dynamo", "torch.onnx._internal.exporter._compat"):
+                importlib.import_module(exporter)
+            modules.load_module(self.bundle.original)
 
     def settings(self, recipe: Recipe, tuned_batches: bool = False) -> Settings:
         """With `tuned_batches`, the recipe's batch size is the best one for large calls too."""

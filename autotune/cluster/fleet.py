@@ -41,6 +41,9 @@ class Fleet:
         """Ray runs only this long, so that the gate has the machine to itself."""
         return connection.connect(MAX_SLOTS)
 
+    def warmed(self, bench: Bench) -> contextlib.AbstractContextManager[Bench]:
+        return bench.warmed()
+
     def run(
         self,
         function: Callable[..., Answer],
@@ -62,6 +65,10 @@ class _Kind(Fleet):
 
     def for_trials(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def warmed(self, bench: Bench) -> contextlib.AbstractContextManager[Bench]:
+        """Each node warms its own, once it has the model."""
+        return contextlib.nullcontext(bench)
 
     def run(
         self,

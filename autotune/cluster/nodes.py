@@ -105,8 +105,9 @@ class Member(Node):
                 for entry in self._entries(read):
                     mirror(entry, here, there)
                 cast(Any, there).trim(self._entries([*read, *made]))
+                nursery = cast(Any, there).nursery(packed) if made else None
             options = {"num_gpus": int(bool(self.hardware.gpu)), **pinned(self._id)}
-            task = _away.options(**options).remote(packed, deadline - time.monotonic())
+            task = _away.options(**options).remote(packed, deadline - time.monotonic(), nursery)
             answer, error, logged = self._await(task, stop, deadline)
             with bench.confines.log.open("ab") as log:
                 log.write(logged)

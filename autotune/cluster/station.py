@@ -1,6 +1,7 @@
 """What runs on a node of the user's cluster."""
 
 import contextlib
+import math
 import os
 import pickle
 import time
@@ -14,6 +15,7 @@ from autotune.config import Resources
 from autotune.host.hardware import Hardware, detect_hardware, library_versions
 from autotune.host.tether import scratch_folder
 from autotune.state import State
+from autotune.trial import Bench
 
 MOST_LOG_BYTES = 100_000
 
@@ -33,12 +35,20 @@ class Station(Shelf):
         self._state = State(self._lifetime.enter_context(scratch_folder()))
         self._state.create()
         super().__init__(self._state.folder)
+        self._warmed: Bench | None = None
 
     def introduce(self, most: Resources, offered: dict[str, float]) -> Introduction:
         cores = int(min(offered["CPU"], most.cores or offered["CPU"]))
         has_gpu = bool(offered.get("GPU")) and most.gpus != 0
         hardware = detect_hardware("auto", cores, most.gpu_memory_mb, may_use_gpu=has_gpu)
         return Introduction(hardware, library_versions(), self._state.folder)
+
+    def nursery(self, packed: bytes) -> Path | None:
+        if self._warmed is None:
+            _, bench, _ = pickle.loads(packed)
+            confines = replace(bench.confines, deadline=math.inf, log=self._state.log)
+            self._warmed = self._lifetime.enter_context(replace(bench, confines=confines).warmed())
+        return self._warmed.nursery
 
     def trim(self, in_use: list[Path]) -> None:
         cache.trim(self._state.cache, [self._state.folder / entry for entry in in_use])
@@ -57,7 +67,9 @@ def work_at_home(home: Path, *call: Any) -> tuple[Any, Exception | None]:
     return attempt(*call)
 
 
-def work_away(packed: bytes, seconds_left: float) -> tuple[Any, Exception | None, bytes]:
+def work_away(
+    packed: bytes, seconds_left: float, nursery: Path | None
+) -> tuple[Any, Exception | None, bytes]:
     """Also gives what it logged."""
     function, bench, arguments = pickle.loads(packed)
     hardware, confines = bench.builder.hardware, bench.confines
@@ -66,6 +78,7 @@ def work_away(packed: bytes, seconds_left: float) -> tuple[Any, Exception | None
         hardware = replace(hardware, gpu=gpu, trainer=gpu)
         confines = replace(confines, gpu=gpu.uuid)
     confines = replace(confines, deadline=time.monotonic() + seconds_left)
-    bench = replace(bench, builder=replace(bench.builder, hardware=hardware), confines=confines)
+    builder = replace(bench.builder, hardware=hardware)
+    bench = replace(bench, builder=builder, confines=confines, nursery=nursery)
     confines.log.write_bytes(b"")
     return *attempt(function, bench, *arguments), confines.log.read_bytes()[-MOST_LOG_BYTES:]

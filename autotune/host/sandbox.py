@@ -16,6 +16,7 @@ from typing import Any, Literal, Self, TypeVar
 import psutil
 
 from autotune.host import lock
+from autotune.host.forks import Fork
 from autotune.host.tether import tether_group
 
 Result = TypeVar("Result")
@@ -47,31 +48,13 @@ class Confines:
 
 
 class Sandbox:
-    def __init__(self, confines: Confines) -> None:
+    def __init__(self, confines: Confines, nursery: Path | None = None) -> None:
+        """With a nursery's address, it is forked from that, unless it uses a GPU."""
         self.confines = confines
         self._paused = False
         self._connection, far_end = Pipe()
-        threads = str(confines.threads or len(confines.cores))
-        environment = os.environ | {
-            "OMP_NUM_THREADS": threads,
-            "MKL_NUM_THREADS": threads,
-            "OPENBLAS_NUM_THREADS": "1",
-            "CUDA_VISIBLE_DEVICES": confines.gpu or "",
-        }
-        program = (
-            f"import sys; sys.path.append({_PROJECT_ROOT!r}); "
-            f"from autotune.host.child import serve; serve({far_end.fileno()}, {confines.cores})"
-        )
         with far_end, confines.log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                pass_fds=[far_end.fileno()],
-                start_new_session=True,
-            )
+            self._process = _start(confines, nursery, far_end.fileno(), log.fileno())
         self._tether = tether_group(self._process.pid)
 
     def __enter__(self) -> Self:
@@ -102,6 +85,9 @@ class Sandbox:
     def start_hosting(self, factory: Callable[..., Any], *arguments: Any) -> None:
         """Begin a `host` that `wait` ends."""
         self._send("host", factory, arguments)
+
+    def start_asking(self, method: Callable[..., Any]) -> None:
+        self._send("ask", method, ())
 
     def has_answered(self) -> bool:
         return self._connection.poll()
@@ -177,3 +163,31 @@ class Sandbox:
             return SandboxError("memory", "killed by the system, most likely out of memory")
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         return SandboxError("crash", f"the process crashed ({ending})")
+
+
+def _start(
+    confines: Confines, nursery: Path | None, pipe: int, log: int
+) -> Fork | subprocess.Popen[bytes]:
+    threads = str(confines.threads or len(confines.cores))
+    environment = {
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": threads,
+        "OPENBLAS_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": confines.gpu or "",
+    }
+    if nursery and not confines.gpu:
+        with contextlib.suppress(EOFError, OSError):  # it has ended
+            return Fork(nursery, pipe, log, confines.cores, environment)
+    program = (
+        f"import sys; sys.path.append({_PROJECT_ROOT!r}); "
+        f"from autotune.host.child import serve; serve({pipe}, {confines.cores})"
+    )
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", program],
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        env=os.environ | environment,
+        pass_fds=[pipe],
+        start_new_session=True,
+    )

@@ -36,7 +36,9 @@ class Trials:
     def work(self) -> bool:
         """Returns whether the planner ran out of trials before the time did."""
         try:
-            with Pool() as pool:
+            bench = self._session.bench
+            bench = replace(bench, confines=replace(bench.confines, timeout_s=self._timeout_s))
+            with self._session.fleet.warmed(bench) as self._bench, Pool() as pool:
                 return self._work(pool)
         finally:
             if self._advisor and self._advisor.is_waiting:
@@ -123,7 +125,7 @@ class Trials:
 
     def _start(self, pool: Pool, node: Node, recipe: Recipe, alone: bool) -> None:
         session, slots = self._session, self._slots(node)
-        bench, log = session.bench, session.preparation.state.log_of(recipe)
+        bench, log = self._bench, session.preparation.state.log_of(recipe)
         whole = node.hardware.confines(log, bench.confines.deadline)
         # A lone trial stays so, since trials start only when one ends. Cuts wait for a survey.
         alone = alone or any(e.function is cuts.survey for e in bench.builder.steps_left(recipe))
