@@ -233,7 +233,7 @@ def _score(
     call_rows = bench.rows_per_scored_call(recipe)
     looks = {call_rows * -(-size // call_rows) for size in SAMPLE_ROWS if expected_s > QUICK_S}
     pieces: list[Outputs] = []
-    for start, stop in pairwise([0, *sorted(size for size in looks if 2 * size <= count), count]):
+    for start, stop in pairwise([0, *sorted(size for size in looks if size < count), count]):
         span, timeout_s = range(start, stop), PATIENCE * expected_s + GRACE_S
         pieces.append(server.ask(Server.outputs, rows, call_rows, span, timeout_s=timeout_s))
         outputs = {name: np.concatenate([each[name] for each in pieces]) for name in pieces[0]}

@@ -149,8 +149,23 @@ def test_a_new_version_starts_from_the_champion_with_one_round_of_recovery(bundl
     recalled = memory.recall(allowed_for(bundle), "latency", champion, [])
     tried = [e.recipe for e in run(planner_for(bundle, knows=[None, recalled]), result, 12, 500)]
     assert tried[1] == replace(champion.uncut(), threads=2)
-    first_cut = next(each for each in tried if each.is_cut)
-    assert first_cut == replace(champion, threads=2, recovery=(Round(0.6, 200),))
+    assert tried[2] == replace(champion, threads=2, recovery=(Round(0.6, 200),))
+
+    def worse(recipe):
+        return result(recipe, kept=0.5 if recipe.quantization == "smoothed" else 1.0)
+
+    assert not run(planner_for(bundle, knows=[None, recalled]), worse, 3, 500)[2].recipe.is_cut
+
+
+def test_the_last_round_of_recovery_leaves_time_to_build_and_score_it(bundle):
+    def outcome(recipe):
+        steps_s = {"cuts.survey": 50, "onnxruntime.export": 20, "openvino.convert": 20}
+        return replace(result(recipe), steps_s=steps_s, scoring_s=10, scored_rows=99)
+
+    slow = bundle.copied_to(bundle.folder)
+    vars(slow)["facts"] = replace(bundle.facts, row_s=0.04)
+    tried = [each.recipe for each in run(planner_for(slow), outcome, 80, seconds=400)]
+    assert 200 < next(each.recovery_s for each in tried if each.recovery) < 400 - 50 - 20 - 30
 
 
 def test_only_similar_models_seed_a_search(bundle):

@@ -109,7 +109,7 @@ class Planner:
         # Timings pause builds, so on one machine long shots wait until nothing likelier is running.
         idle = on_cluster or self._long_shots.issuperset(running)
         attempted = [*running, *(each.recipe for each in results)]
-        recoveries = shrinker.recoveries(seconds_left, attempted, self._training_row_s)
+        recoveries = shrinker.recoveries(seconds_left, attempted, self._training_row_s, self._costs)
         opening = {original, *(each.recipe for each in self._opening)}
         # Or an idle node would recover a cut that nothing is known about.
         opened = not on_cluster or opening.isdisjoint(running)
@@ -144,6 +144,13 @@ class Planner:
     ) -> Iterator[Proposal]:
         results, opening = self.evidence.notable, [each.recipe for each in self._opening]
         yield from self._recalled
+        # The last champion's cut need not wait for the opening, if its arithmetic still holds.
+        if carriers := {each.recipe.uncut() for each in self._retrained}:
+            holds = not carriers.isdisjoint(each.recipe for each in leaders)
+            if holds and not beside:
+                yield from self._retrain(seconds_left)
+            elif holds or not carriers.isdisjoint(beside):
+                return
         yield from self._opening_within(seconds_left)
         yield from self._smaller_batches(results)
         in_parts = list(self._refiner.in_parts(filter(self._exclusions.cannot_be_built, opening)))
@@ -151,16 +158,20 @@ class Planner:
         # A cut is judged against the best whole model, which must be known first.
         if not set(running).isdisjoint([*opening, *(each.recipe for each in in_parts)]):
             return
-        if self._retrained and not beside:  # its length is fixed once, as it starts
-            self._recalled += memory.within_time(self._retrained, seconds_left)
-            self._retrained = []
-            yield from self._recalled
+        if self._retrained and not beside:
+            yield from self._retrain(seconds_left)
         yield from self._refiner.repairs(results)
         yield from shrinker.cascades() if shrinker else ()
         yield from self._neighbours([each for each in leaders[:1] if not each.recipe.is_cut])
         if shrinker and not self._retrained:
             yield from shrinker.transplants()
             yield from shrinker.cuts()
+
+    def _retrain(self, seconds_left: float) -> list[Proposal]:
+        """The round's length is fixed once, as it starts."""
+        self._recalled += memory.within_time(self._retrained, seconds_left)
+        self._retrained = []
+        return self._recalled
 
     def _opening_within(self, seconds_left: float) -> list[Proposal]:
         """With too little time for all of it, the quicker of the two likeliest goes first."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.agent.allowed import Ladders
+from autotune.agent.costs import Costs
 from autotune.agent.proposal import Proposal
 from autotune.agent.standings import PLANNED_RISK, Standings, family
 from autotune.goal import Goal
@@ -29,6 +30,7 @@ FIRST_ROUND_ROWS, USELESS_ROUND_ROWS = 15_000, 2500
 ROUND_S, LEAST_ROUND_SHARE = range(3, 901), 0.08  # of the time that is left
 ROWS_AN_IMAGE = 12  # in the same unit; with more, a model learns the images by heart
 FRUITLESS_ROUNDS = 3
+PLANNED_SHARE = 0.98  # of the time that is left
 
 
 class Shrinker:
@@ -91,7 +93,7 @@ class Shrinker:
                 yield Proposal(rival.with_cuts_of(cut[0]), f"the cut of {cut[0]}, run another way")
 
     def recoveries(
-        self, seconds_left: float, tried: Collection[Recipe], row_s: float
+        self, seconds_left: float, tried: Collection[Recipe], row_s: float, costs: Costs
     ) -> Iterator[Proposal]:
         """Deeper while that pays, then the best cut as it is, then longer on what fell short."""
         if not self._ladders.recovery or not self.standings.whole:
@@ -115,20 +117,24 @@ class Shrinker:
         if later:
             nearest = min(later, key=lambda each: (each.quality.regret(), each.quality.drift))
             targets.append((nearest.recipe, nearest.recipe.pruning))
-        # What follows a round, and a cascade or two around it, must fit as well.
-        spare_s = seconds_left - 2 * self.standings.building_s(start) - 0.02 * seconds_left
         attempts = {(each.recovery[:-1], each.pruning) for each in tried if each.recovery}
         most_rows = ROWS_AN_IMAGE * self._facts.rows["training"]
         most_s = most_rows * row_s if self._facts.can_downsample else math.inf
         for parent, ratio in targets:
             wanted_s = max(FIRST_ROUND_ROWS * row_s, 2 * parent.recovery_s)
             wanted_s = max(wanted_s, LEAST_ROUND_SHARE * seconds_left, ROUND_S[0])
+            around_s = costs.around_training_s(self._after_a_round(parent, ratio, ROUND_S[0]))
+            spare_s = PLANNED_SHARE * seconds_left - around_s
             seconds = int(min(wanted_s, most_s - parent.recovery_s, ROUND_S[-1], spare_s))
             useful = seconds >= max(ROUND_S[0], USELESS_ROUND_ROWS * row_s)
             if useful and (parent.recovery, ratio) not in attempts:
-                rounds = (*parent.recovery, Round(ratio, seconds, self._costly_bits(parent)))
-                recipe = replace(parent, pruning=ratio, recovery=rounds)
-                yield Proposal(recipe, f"recovers from {parent}")
+                yield Proposal(
+                    self._after_a_round(parent, ratio, seconds), f"recovers from {parent}"
+                )
+
+    def _after_a_round(self, parent: Recipe, ratio: float, seconds: int) -> Recipe:
+        rounds = (*parent.recovery, Round(ratio, seconds, self._costly_bits(parent)))
+        return replace(parent, pruning=ratio, recovery=rounds)
 
     def _hedges(self) -> Iterator[Proposal]:
         """Should the best whole model's arithmetic fail the gate, most of its speed is kept."""

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -99,7 +100,7 @@ class Builder:
         return sum(step.recovery_s for step in self.steps_left(recipe))
 
     def build(self, recipe: Recipe) -> dict[str, float]:
-        """Returns the CPU seconds of each step that ran, in which pauses do not count."""
+        """Returns the seconds of each step that ran: at most its CPU time, which no pause adds to."""
         folders, unbuilt = self.folders(recipe), self.unbuilt(recipe)
         fallback = self.artifact(recipe.fallback) if recipe.fallback else None
         sources = [self.bundle.original, *folders]
@@ -112,9 +113,9 @@ class Builder:
                 steps_s = self.build(recipe.fallback) | steps_s
             with FileLock(self.bundle.folder.with_name(f"{folder.name}.lock")):
                 if not folder.exists():
-                    before_s = cpu_seconds()
+                    before_s, started = cpu_seconds(), time.monotonic()
                     self._run(step, source, folder, eager, fallback)
-                    steps_s[step.name] = cpu_seconds() - before_s
+                    steps_s[step.name] = min(cpu_seconds() - before_s, time.monotonic() - started)
         return steps_s
 
     def import_libraries(self) -> None:

@@ -18,7 +18,7 @@ RANKINGS_FILE = "rankings.pt"
 AUGMENTED_SHARE = 0.6  # or more, where there are few rows
 ROWS_THAT_SUFFICE = 2000
 BATCH_BYTES, BATCH_ROWS, BATCH_TEXTS = 5_000_000, range(4, 257), 32
-CHECKED_ONE_IN, CHECKED_BATCHES = 8, 4  # of the rows, which show whether training helped
+CHECKED_ONE_IN, CHECKED_BATCHES = 8, 4
 SORTED_BATCHES = 8  # texts are drawn for this many batches at once, to match their lengths
 # A survey reads rows for this share of the budget, by the original's speed.
 SURVEY_SHARE, SURVEY_ROWS, SURVEY_MAX_S = 0.02, range(48, 8193), 20
@@ -84,7 +84,7 @@ def survey(build: Build, by_size: bool) -> None:
     facts, module = build.bundle.facts, modules.load_module(build.source)
     row_s = _seconds_a_row_on_cpu(build, module) if build.hardware.gpu else facts.row_s
     rows = clamp(min(SURVEY_SHARE * facts.budget_s, SURVEY_MAX_S) / row_s, SURVEY_ROWS)
-    batches = itertools.islice(_feeds(build, seed=0), -(-rows // _batch_rows(build)))
+    batches = itertools.islice(_feeds(build, seed=0), -(-rows // _batch_rows(facts)))
     torch.set_flush_denormal(True)
     rankings = rank_parts(
         module, modules.example(build), batches, _logits(build), _fast_bf16(build), by_size
@@ -115,8 +115,8 @@ def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:
     if gpu and hardware.gpu_memory_mb:
         share = hardware.gpu_memory_mb * 1e6 / torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
-    known, size = build.bundle.training, _batch_rows(build)
-    checked = max(1, min(len(known) // CHECKED_ONE_IN, CHECKED_BATCHES * size))
+    known, size = build.bundle.training, _batch_rows(build.bundle.facts)
+    checked = checked_rows(build.bundle.facts)
     rows = known.inputs(range(len(known) - checked, len(known)))
     checks = feeder(build.bundle.interface, build.bundle.original).batches(rows, size)
     course = recovery.Course(
@@ -139,7 +139,7 @@ def _feeds(build: Build, seed: int, first_rows: int | None = None) -> Iterator[A
     from autotune.compress.augment import augment, lexicon
 
     bundle, generator = build.bundle, np.random.default_rng(seed)
-    feeds, size = feeder(bundle.interface, bundle.original), _batch_rows(build)
+    feeds, size = feeder(bundle.interface, bundle.original), _batch_rows(build.bundle.facts)
     known = first_rows or len(bundle.training)
     words = lexicon(feeds.tokenizer) if isinstance(feeds, TextFeeder) else []
     drawn = size * (SORTED_BATCHES if bundle.interface.text else 1)
@@ -173,8 +173,14 @@ def _tensors(feed: Any) -> Any:
     return to_tensors(feed)
 
 
-def _batch_rows(build: Build) -> int:
-    facts = build.bundle.facts
+def checked_rows(facts: Facts) -> int:
+    """Of the training rows, those that show whether a round of recovery helped."""
+    return max(
+        1, min(facts.rows["training"] // CHECKED_ONE_IN, CHECKED_BATCHES * _batch_rows(facts))
+    )
+
+
+def _batch_rows(facts: Facts) -> int:
     rows = clamp(BATCH_BYTES // max(facts.row_bytes, facts.output_bytes, 1), BATCH_ROWS)
     return rows if facts.row_bytes else min(rows, BATCH_TEXTS)
 
