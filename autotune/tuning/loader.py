@@ -3,6 +3,7 @@
 Its methods import torch, which the process that only names them must not.
 """
 
+import gc
 from pathlib import Path
 
 from autotune.config import Config
@@ -10,6 +11,8 @@ from autotune.measure.profile import Profile
 from autotune.runtime.manifest import Settings
 from autotune.runtime.predictor import Predictor
 from autotune.workload.bundle import Bundle
+
+OBJECTS_A_COLLECTION = 50_000  # at the usual rate, collecting takes a third of the imports' time
 
 
 class Loader:
@@ -22,6 +25,7 @@ class Loader:
         budget_s: float | None,
     ) -> None:
         """Prepares a search's bundle in the cache `folder`. With no budget, only a sample."""
+        gc.set_threshold(OBJECTS_A_COLLECTION)
         from autotune.workload.loading import load
         from autotune.workload.prepare import prepare
 
