@@ -1,5 +1,6 @@
 """Tasks beyond one class a row, and the user's functions around a model."""
 
+import json
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from autotune.trial import run_trial
 from autotune.tuning.gate import packaging
 from autotune.tuning.gate.accuracy import judge
 from autotune.workload import boxes
+from autotune.workload.data.coco import read_coco
 from autotune.workload.metrics import Scoring, Truth
 from tests import contract, hub, squares
 from tests.conftest import bench_for
@@ -162,6 +164,16 @@ def test_a_detector_is_scored_on_coco_and_takes_any_size(project):
     found, nothing = served(bundle)([photo, photo[:50]])
     assert (found["boxes"].tolist(), found["labels"].tolist()) == ([[5, 70, 14, 79]], [1])
     assert (nothing["boxes"].shape, served(bundle)([])) == ((0, 4), [])
+
+
+@pytest.mark.parametrize(("section", "key"), [("categories", "name"), ("images", "file_name")])
+def test_a_coco_entry_that_lacks_a_key_is_named(project, section, key):
+    squares.lay_out(project, 3)
+    content = json.loads((file := project.folder / "coco.json").read_text())
+    del content[section][1][key]
+    file.write_text(json.dumps(content))
+    with pytest.raises(InputError, match=f"entry 2 of `{section}` has no `{key}`"):
+        read_coco(file)
 
 
 @torch.no_grad()

@@ -9,11 +9,21 @@ import numpy as np
 from autotune.errors import InputError, as_input_error
 from autotune.workload.data.rows import Rows
 
+_REQUIRED = {
+    "images": ("id", "file_name"),
+    "categories": ("id", "name"),
+    "annotations": ("category_id",),
+}
+
 
 def read_coco(path: Path) -> Rows:
     content = json.loads(path.read_bytes())
     if not isinstance(content, dict) or not content.get("images"):
         raise InputError(f"{path} lists no `images`, as COCO's files do. Save a table as .jsonl.")
+    for section, keys in _REQUIRED.items():
+        for number, each in enumerate(content.get(section, ()), 1):
+            if key := next((e for e in keys if not isinstance(each, dict) or e not in each), None):
+                raise InputError(f"{path}: entry {number} of `{section}` has no `{key}`.")
     images = content["images"]
     names = {each["id"]: str(each["name"]) for each in content.get("categories", ())}
     objects: dict[Any, dict[str, list[Any]]] = {
