@@ -2,17 +2,24 @@
 
 import argparse
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.backends.builder import Builder
 from autotune.host.sandbox import Confines, Sandbox
+from autotune.measure.timing import Stint
+from autotune.measure.turns import take_turns
+from autotune.recipe import Recipe
 from autotune.report.record import Record
 from autotune.state import State
-from autotune.trial import scored
+from autotune.trial import Bench, scored
+from autotune.workload.bundle import Bundle
 from benchmarks.race import search
 from benchmarks.workloads import WORKLOADS, lay_out
 
-NEAR, STEPS, BATCH = 1.05, 30, 10
+NEAR, RACED_WITHIN, TURNS = 1.05, 2.5, Stint(4)
+STEPS, BATCH = 30, 10
 
 
 def fine_tune(model: str, texts: list[str], folder: Path) -> None:
@@ -35,19 +42,52 @@ def fine_tune(model: str, texts: list[str], folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def seconds_to(record: Record, ms: float) -> float | None:
-    """From the command's start, until a trial that could be promoted is about as fast."""
-    goal = record.evidence.goal
-    return next(
-        (
-            round(entry.finished_at - record.dossier.started_at)
-            for entry in record.entries
-            for each in filter(goal.has_hope, scored([entry.result]))
-            if goal.cost(each.measurement) <= NEAR * ms
-            and each.quality.regret() <= goal.allowed_loss
-        ),
-        None,
-    )
+def promotable(record: Record) -> dict[Recipe, int]:
+    """The trials near its best, and the seconds from the command's start to each one's end."""
+    goal, found = record.evidence.goal, {}
+    most = RACED_WITHIN * record.evidence.cost(record.evidence.leaders()[0])
+    for entry in record.entries:
+        for each in filter(goal.has_hope, scored([entry.result])):
+            if goal.cost(each.measurement) <= most and each.quality.regret() <= goal.allowed_loss:
+                found[each.recipe] = round(entry.finished_at - record.dossier.started_at)
+    return found
+
+
+def champion_of(record: Record) -> Recipe:
+    label = (record.dossier.outcome or {})["champion"]["label"]
+    return next(e.result.recipe for e in record.entries if str(e.result.recipe) == label)
+
+
+def in_turns(records: list[Record], state: State) -> list[dict[Recipe, float]]:
+    """Mean ms in one race, since a shared host's speed can change by half between searches."""
+    bundles = {(e := Bundle(folder)).facts.source: e for folder in state.cache.glob("workload-*")}
+    with ExitStack() as stack:
+        servers = {}
+        for at, record in enumerate(records):
+            hardware, bundle = record.dossier.hardware, bundles[record.dossier.facts.source]
+            bench = Bench(Builder(bundle, hardware), Confines(), request_rows=1)
+            rows = bundles[records[0].dossier.facts.source].search
+            for recipe in {*promotable(record), champion_of(record)}:
+                servers[at, recipe] = stack.enter_context(bench.serve(recipe, timed=rows))
+        turns = dict(zip(servers, take_turns(list(servers.values()), TURNS), strict=True))
+    return [
+        {recipe: e.measurement.timing.mean_ms for (of, recipe), e in turns.items() if of == at}
+        for at in range(len(records))
+    ]
+
+
+def report(records: list[Record], state: State) -> None:
+    timings = in_turns(records, state)
+    champions_ms = [found[champion_of(e)] for e, found in zip(records, timings, strict=True)]
+    for record, found, own_ms in zip(records, timings, champions_ms, strict=True):
+        first_s, own_s = (
+            min((s for e, s in promotable(record).items() if found[e] <= NEAR * ms), default=None)
+            for ms in (champions_ms[0], own_ms)
+        )
+        print(
+            f"{champion_of(record)} takes {own_ms:.3g} ms. That speed came after {own_s} s, and "
+            f"the first version's after {first_s} s; {variants_a_minute(record):.1f} variants a minute"
+        )
 
 
 def variants_a_minute(record: Record) -> float:
@@ -62,7 +102,7 @@ def variants_a_minute(record: Record) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with sentiment/")
-    parser.add_argument("--budget", default="5m")
+    parser.add_argument("--budget", default="15m")
     parser.add_argument("--keep", type=Path, help="work here, and go on from a race's search in it")
     arguments, workload = parser.parse_args(), WORKLOADS["distilbert"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -72,21 +112,12 @@ def main() -> None:
         if not state.searches.exists():
             search(material, arguments.budget, work)
         first = Record.read(state, None)
-        champion = (first.dossier.outcome or {})["champion"]
-        [won] = scored(e.result for e in first.entries if str(e.result.recipe) == champion["label"])
-        ms = first.evidence.cost(won)
         with Sandbox(Confines()) as sandbox:
             model = workload.model.removeprefix("hf:")
             sandbox.call(fine_tune, model, material.calibration, work / "second")
         config = material.config | {"model": "hf:second"}
         search(replace(material, config=config), arguments.budget, work)
-        for name, record in {"First": first, "Second": Record.read(state, None)}.items():
-            champion = (record.dossier.outcome or {})["champion"]
-            print(
-                f"{name} version: {ms:.3g} ms after {seconds_to(record, ms)} s; "
-                f"{variants_a_minute(record):.1f} variants a minute; "
-                f"champion {champion['label']} at {champion['speedup']:.2f}x"
-            )
+        report([first, Record.read(state, None)], state)
 
 
 if __name__ == "__main__":
