@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from autotune.backends.builder import Builder, cpu_seconds, reuse_memory
+from autotune.backends.cascades import keep_scores
 from autotune.host import lock
 from autotune.host.nursery import nursery
 from autotune.host.sandbox import Confines, FailureKind, Sandbox, SandboxError
@@ -172,6 +173,7 @@ class Shortcuts:
     known: Quality | None = None  # of a recipe that computes the same
     rivals: tuple[Measurement, ...] = ()  # of exact variants, which no accuracy can outdo
     hopeless_kept: float = -math.inf
+    outrun_ms: float = math.inf  # a row; a slower variant is not worth scoring on every row
 
     def is_beaten(self, found: Measurement) -> bool:
         return any(
@@ -198,7 +200,7 @@ def run_trial(bench: Bench, recipe: Recipe, shortcuts: Shortcuts | None = None) 
             if shortcuts.known:
                 result = replace(result, quality=shortcuts.known)
             elif not shortcuts.is_beaten(measurement):
-                quality, rows = _score(bench, server, recipe, measurement, shortcuts.hopeless_kept)
+                quality, rows = _score(bench, server, recipe, measurement, shortcuts)
                 scoring_s = time.monotonic() - locked - result.timing_s
                 result = replace(result, quality=quality, scored_rows=rows, scoring_s=scoring_s)
     except SandboxError as error:
@@ -220,13 +222,15 @@ def _measure(bench: Bench, server: Sandbox) -> Measurement:
 
 
 def _score(
-    bench: Bench, server: Sandbox, recipe: Recipe, measurement: Measurement, hopeless_kept: float
+    bench: Bench, server: Sandbox, recipe: Recipe, measurement: Measurement, shortcuts: Shortcuts
 ) -> tuple[Quality, int]:
     """On growing samples, until more rows would change nothing. Also gives how many it took."""
-    bundle = bench.builder.bundle
+    bundle, hopeless_kept = bench.builder.bundle, shortcuts.hopeless_kept
     rows, scoring, count = bundle.search, bundle.facts.scoring, bundle.facts.rows["search"]
     if recipe.numerics() == Recipe():  # the references are its outputs
         return server.call(assess, scoring, rows, rows.truth().reference), count
+    if (scores := bench.builder.replayed_scores(recipe)) is not None:
+        return server.call(assess, scoring, rows, {scoring.output: scores}), count
     expected_s = count / measurement.timing.rows_per_s
     if expected_s > bench.confines.timeout_s:
         raise SandboxError("timeout", f"too slow: scoring it would take {expected_s:.0f} s")
@@ -243,8 +247,12 @@ def _score(
         # A metric of the user's may refuse a small sample, such as one of a single class.
         with suppress(SandboxError) if stop < count else nullcontext():
             quality = server.call(assess, *sample)
-            if stop == count or (quality.exact and stop >= SAMPLE_ROWS[-1]):
+            settled = quality.exact or measurement.timing.ms_per_row > shortcuts.outrun_ms
+            if stop == count or (settled and stop >= SAMPLE_ROWS[-1]):
                 break
             if quality.kept < hopeless_kept and server.call(most_kept, *sample) < hopeless_kept:
                 break
+    is_stage = stop == count and bundle.facts.can_cascade and recipe == recipe.first_stage()
+    if is_stage and (folder := bench.builder.scores(recipe)):
+        keep_scores(folder, outputs[scoring.output])
     return quality, stop

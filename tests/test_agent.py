@@ -157,6 +157,17 @@ def test_a_new_version_starts_from_the_champion_with_one_round_of_recovery(bundl
     assert not run(planner_for(bundle, knows=[None, recalled]), worse, 3, 500)[2].recipe.is_cut
 
 
+def test_the_last_champions_cut_has_the_machine_to_itself(bundle):
+    champion = replace(ORT, quantization="dynamic", pruning=0.6)
+    recalled = memory.recall(allowed_for(bundle), "latency", champion, [])
+    planner = planner_for(bundle, knows=[None, recalled])
+    assert run(planner, result, 2)[1].recipe == champion.uncut()
+    assert planner.propose([], 500).recipe == champion
+    assert planner.propose([champion], 500) is None
+    planner.observe(result(champion))
+    assert planner.propose([ORT], 500)
+
+
 def test_the_last_round_of_recovery_leaves_time_to_build_and_score_it(bundle):
     def outcome(recipe):
         steps_s = {"cuts.survey": 50, "onnxruntime.export": 20, "openvino.convert": 20}

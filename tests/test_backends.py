@@ -2,6 +2,7 @@
 
 import ast
 import pickle
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 from autotune import runtime, trial
-from autotune.backends import BACKENDS, adapt
+from autotune.backends import BACKENDS, adapt, cascades
 from autotune.cluster.fleet import Fleet
 from autotune.compress import balance, downsample, sparsity
 from autotune.recipe import Recipe, Round
@@ -452,3 +453,20 @@ def test_a_beaten_variant_is_not_scored_and_a_hopeless_one_not_for_long(text, mo
         run_trial(text, recipe, Shortcuts(None, larger, bar)).scored_rows for bar in (0.1, 9)
     )
     assert (hopeful, hopeless) == (text.builder.bundle.facts.rows["search"], 8)
+    assert run_trial(text, recipe, Shortcuts(outrun_ms=0)).scored_rows == 16
+
+
+def test_a_rule_is_scored_from_its_stages_as_its_artifact_would_be(photos, monkeypatch):
+    bench, bundle = photos, photos.builder.bundle
+    first, whole = ORT(pruning=0.5), ORT()
+    ruled = [replace(first, escalation=0.3, fallback=whole), replace(first, tempered=True)]
+    assert all(run_trial(bench, each).quality for each in (first, whole))
+    with monkeypatch.context() as patch:
+        patch.setattr(cascades, "Predictor", None)  # the first stage does not run again
+        bench.builder.build(ruled[0])
+    for recipe in ruled:
+        [served] = bundle.search.collect(load(bench, recipe).predict, 1).values()
+        np.testing.assert_allclose(bench.builder.replayed_scores(recipe), served, atol=1e-5)
+    assert run_trial(bench, ruled[0]).quality.drift < run_trial(bench, first).quality.drift
+    shutil.rmtree(bench.builder.scores(whole))
+    assert bench.builder.replayed_scores(ruled[0]) is None

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from autotune.agent.standings import family, lags, work_left
+from autotune.agent.standings import PLANNED_RISK, family, lags, work_left
 from autotune.goal import Goal
 from autotune.measure.quality import Quality
 from autotune.measure.server import Measurement
@@ -74,12 +74,20 @@ class Evidence:
     def shortcuts(self, recipe: Recipe, can_cascade: bool) -> Shortcuts:
         if recipe == self.original_recipe:
             return Shortcuts()
-        exact = [e for e in scored(self.notable) if e.quality.exact and self.goal.has_hope(e)]
+        hopefuls = list(filter(self.goal.has_hope, scored(self.notable)))
+        # Only an uncut variant that changes few answers is likely enough to pass.
+        safe_ms = [
+            e.measurement.timing.ms_per_row
+            for e in hopefuls
+            if self.goal.objective != "memory" and not e.recipe.is_cut
+            if e.quality.regret() <= PLANNED_RISK * self.goal.allowed_loss
+        ]
         hopeless = 1 - HOPELESS_LOSS * (1 - self.goal.search_floor)
         return Shortcuts(
             self._qualities.get(recipe.numerics()),
-            tuple(each.measurement for each in exact),
+            tuple(each.measurement for each in hopefuls if each.quality.exact),
             min(hopeless, LEAST_FIRST_STAGE) if can_cascade else hopeless,
+            OUT_OF_REACH * min(safe_ms, default=math.inf),
         )
 
     def cost(self, result: Scored) -> float:

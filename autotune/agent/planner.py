@@ -60,6 +60,9 @@ class Planner:
         self._recalled = [Proposal(each, "interrupted earlier") for each in interrupted]
         self._recalled += [each for each in recalled if not each.recipe.recovery]
         self._retrained = [each for each in recalled if each.recipe.recovery]
+        self._champions_carrier = next(
+            (e.recipe.uncut() for e in recalled if e.recipe.is_cut), None
+        )
         opening = Opening(allowed, goal.objective, profile)
         self._opening, self._outsiders = list(opening.likely()), list(opening.outsiders())
         borrows_gpu = builder.hardware.trainer and not builder.hardware.gpu
@@ -144,13 +147,15 @@ class Planner:
     ) -> Iterator[Proposal]:
         results, opening = self.evidence.notable, [each.recipe for each in self._opening]
         yield from self._recalled
-        # The last champion's cut need not wait for the opening, if its arithmetic still holds.
-        if carriers := {each.recipe.uncut() for each in self._retrained}:
-            holds = not carriers.isdisjoint(each.recipe for each in leaders)
-            if holds and not beside:
-                yield from self._retrain(seconds_left)
-            elif holds or not carriers.isdisjoint(beside):
+        # The last champion's cut goes first and alone, since others' timings would keep pausing it.
+        carrier = self._champions_carrier
+        if any(e.recipe in beside and e.recipe.uncut() == carrier for e in self._recalled):
+            return
+        if any(each.recipe == carrier for each in leaders):
+            if self._retrained and beside:
                 return
+            yield from self._retrain(seconds_left)
+            yield from shrinker.cascades() if shrinker else ()
         yield from self._opening_within(seconds_left)
         yield from self._smaller_batches(results)
         in_parts = list(self._refiner.in_parts(filter(self._exclusions.cannot_be_built, opening)))

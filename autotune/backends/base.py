@@ -24,6 +24,7 @@ class Build:
     checkpoint: Path  # a file that outlives an interrupted step
     eager: Path  # the last artifact before it that holds the module in fp32
     fallback: Path | None = None  # a cascade's second stage
+    scores: Path | None = None  # of the search rows, if a trial of the first stage has left them
 
     def copy_shared_files(self) -> None:
         """What every artifact of a workload holds."""
@@ -41,6 +42,7 @@ class Step:
     function: Callable[..., None]
     settings: tuple[Any, ...] = ()
     recovery_s: int = 0  # of training, whose result is kept with the study
+    awaited: bool = False  # by many other builds, so it gets every core
 
     @property
     def name(self) -> str:

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from autotune.backends import BACKENDS, cascades, cuts, parts
 from autotune.backends.base import Build, Step
 from autotune.host.hardware import Hardware
 from autotune.recipe import Recipe
-from autotune.runtime.manifest import Settings
+from autotune.runtime.manifest import INTERFACE_FILE, Settings
 from autotune.state import State
 from autotune.storage import digest, new_folder
 from autotune.workload.bundle import Bundle
@@ -92,6 +93,23 @@ class Builder:
             return self.folders(recipe)[-1:]
         return self.folders(recipe) + (self.needs(recipe.fallback) if recipe.fallback else [])
 
+    def scores(self, recipe: Recipe) -> Path | None:
+        """Where its scores of the search rows are kept for cascades, once it is built."""
+        if self.unbuilt(recipe):
+            return None
+        artifact, rows = self.artifact(recipe), self.bundle.facts.rows["search"]
+        built_at = int((artifact / INTERFACE_FILE).stat().st_mtime)  # a cut may come out otherwise
+        key = digest(self.bundle.folder.name, artifact.name, built_at, recipe.numerics(), rows)
+        return self.bundle.folder.with_name(f"scores-{key}")
+
+    def replayed_scores(self, recipe: Recipe) -> np.ndarray | None:
+        """Of a recipe with a rule, from those of its stages."""
+        if recipe == recipe.first_stage():
+            return None
+        *_, scored, artifact = self.folders(recipe)
+        stages = [scored, *([self.scores(recipe.fallback)] if recipe.fallback else [])]
+        return cascades.replayed(artifact, stages, self.bundle.facts.rows["search"])
+
     def steps_left(self, recipe: Recipe) -> list[Step]:
         steps = self.steps(recipe)
         return steps[len(steps) - len(self.unbuilt(recipe)) :]
@@ -102,9 +120,7 @@ class Builder:
     def build(self, recipe: Recipe) -> dict[str, float]:
         """Returns the seconds of each step that ran: at most its CPU time, which no pause adds to."""
         folders, unbuilt = self.folders(recipe), self.unbuilt(recipe)
-        fallback = self.artifact(recipe.fallback) if recipe.fallback else None
         sources = [self.bundle.original, *folders]
-        eager = sources[len(self._cuts(recipe))]
         steps_s: dict[str, float] = {}
         for step, source, folder in zip(self.steps(recipe), sources, folders, strict=False):
             if folder not in unbuilt:
@@ -114,7 +130,7 @@ class Builder:
             with FileLock(self.bundle.folder.with_name(f"{folder.name}.lock")):
                 if not folder.exists():
                     before_s, started = cpu_seconds(), time.monotonic()
-                    self._run(step, source, folder, eager, fallback)
+                    self._run(recipe, step, source, folder)
                     steps_s[step.name] = min(cpu_seconds() - before_s, time.monotonic() - started)
         return steps_s
 
@@ -162,11 +178,17 @@ class Builder:
             steps.append(rule if recipe.fallback else Step(cascades.temper))
         return steps
 
-    def _run(
-        self, step: Step, source: Path, folder: Path, eager: Path, fallback: Path | None
-    ) -> None:
+    def _run(self, recipe: Recipe, step: Step, source: Path, folder: Path) -> None:
         with new_folder(folder) as target:
-            checkpoint = folder.with_suffix(".checkpoint")
-            build = Build(source, target, self.bundle, self.hardware, checkpoint, eager, fallback)
+            build = Build(
+                source,
+                target,
+                self.bundle,
+                self.hardware,
+                checkpoint=folder.with_suffix(".checkpoint"),
+                eager=[self.bundle.original, *self.folders(recipe)][len(self._cuts(recipe))],
+                fallback=self.artifact(recipe.fallback) if recipe.fallback else None,
+                scores=self.scores(recipe.first_stage()),
+            )
             build.copy_shared_files()
             step.function(build, *step.settings)

@@ -1,15 +1,18 @@
 """The steps that fit a classifier's rule on the search rows: its confidence, and its cascade."""
 
 import shutil
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from autotune.backends.base import Build
 from autotune.recipe import Recipe
-from autotune.runtime.cascade import log_softmax, margins, to_logits
-from autotune.runtime.manifest import FALLBACK_FOLDER, Escalation, Settings
+from autotune.runtime.cascade import Cascade, log_softmax, margins, tempered, to_logits
+from autotune.runtime.manifest import FALLBACK_FOLDER, Escalation, Feed, Settings
 from autotune.runtime.predictor import Predictor
-from autotune.storage import copy_files
+from autotune.storage import copy_files, new_folder
 
 SCALES = np.geomspace(0.25, 4, 57)
 SCORES_FILE = "scores.npy"
@@ -18,9 +21,32 @@ SCORES_FILE = "scores.npy"
 def score(build: Build, first: Settings) -> None:
     """Runs the first stage once, for all of its rules."""
     copy_files(build.source, build.target)
+    if build.scores and build.scores.exists():
+        copy_files(build.scores, build.target)
+        return
     model = Predictor(build.source, first)
     [scores] = build.bundle.search.collect(model.unfinished, first.batch_size).values()
     np.save(build.target / SCORES_FILE, scores)
+
+
+def keep_scores(folder: Path, scores: np.ndarray) -> None:
+    with new_folder(folder) as target:
+        np.save(target / SCORES_FILE, scores)
+
+
+def replayed(artifact: Path, stages: Sequence[Path | None], rows: int) -> np.ndarray | None:
+    """What the artifact's rule makes of its stages' kept scores, if there are such."""
+    known = [np.load(each / SCORES_FILE) for each in stages if each and each.exists()]
+    if [len(each) for each in known] != [rows] * len(stages):
+        return None
+    first, *second = (partial(_looked_up, each) for each in known)
+    rule = Escalation.load(artifact)
+    engine = Cascade(first, second[0], rule) if second else tempered(first, rule)
+    return engine([np.arange(rows)])[0].reshape(known[0].shape).astype(known[0].dtype)
+
+
+def _looked_up(scores: np.ndarray, feed: Feed) -> list[np.ndarray]:
+    return [scores[feed[0]]]
 
 
 def temper(build: Build) -> None:
@@ -54,9 +80,11 @@ def _take_scores(build: Build) -> tuple[str, np.ndarray, np.ndarray]:
     shutil.copytree(build.source, build.target, ignore=private, dirs_exist_ok=True)
     scoring = build.bundle.facts.scoring
     reference = build.bundle.search.truth().reference[scoring.output]
+    scores = np.load(build.source / SCORES_FILE)
+    rows = min(len(scores), len(reference))  # another budget takes more or fewer of the same rows
+    scores, reference = scores[:rows], reference[:rows]
     form = "probabilities" if scoring.are_probabilities else _form(reference)
-    logits = to_logits(np.load(build.source / SCORES_FILE), form)
-    return form, logits, scoring.probabilities(reference)
+    return form, to_logits(scores, form), scoring.probabilities(reference)
 
 
 def _form(reference: np.ndarray) -> str:

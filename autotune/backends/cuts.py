@@ -37,7 +37,7 @@ def steps(recipe: Recipe, facts: Facts, by_size: bool) -> list[Step]:
     for ratio, seconds, bits in (*recipe.recovery, Round(recipe.pruning, 0)):
         if ratio > pruned:
             further = round(1 - (1 - ratio) / (1 - pruned), 4)
-            found += [Step(survey, (by_size,)), Step(prune, (further,))]
+            found += [Step(survey, (by_size,), awaited=True), Step(prune, (further,))]
             pruned = ratio
         if seconds:
             found.append(Step(recover, (seconds, bits, len(found)), recovery_s=seconds))

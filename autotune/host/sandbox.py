@@ -158,7 +158,7 @@ class Sandbox:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=2)
         self.close()
-        status = self._process.returncode
+        status = self._process.returncode or 0
         if status == -signal.SIGKILL:
             return SandboxError("memory", "killed by the system, most likely out of memory")
         ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"

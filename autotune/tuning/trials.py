@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from autotune.agent.advisor import Advisor
 from autotune.agent.planner import Planner
-from autotune.backends import cache, cuts
+from autotune.backends import cache
 from autotune.cluster.fleet import MAX_SLOTS
 from autotune.cluster.nodes import Node
 from autotune.cluster.pool import Pool
@@ -127,8 +127,8 @@ class Trials:
         session, slots = self._session, self._slots(node)
         bench, log = self._bench, session.preparation.state.log_of(recipe)
         whole = node.hardware.confines(log, bench.confines.deadline)
-        # A lone trial stays so, since trials start only when one ends. Cuts wait for a survey.
-        alone = alone or any(e.function is cuts.survey for e in bench.builder.steps_left(recipe))
+        # A lone trial stays so, since trials start only when one ends.
+        alone = alone or any(step.awaited for step in bench.builder.steps_left(recipe))
         threads = None if alone else max(1, len(whole.cores) // slots)
         share = replace(
             whole, threads=threads, memory_mb=whole.memory_mb / slots, timeout_s=self._timeout_s
