@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -470,3 +471,21 @@ def test_a_rule_is_scored_from_its_stages_as_its_artifact_would_be(photos, monke
     assert run_trial(bench, ruled[0]).quality.drift < run_trial(bench, first).quality.drift
     shutil.rmtree(bench.builder.scores(whole))
     assert bench.builder.replayed_scores(ruled[0]) is None
+
+
+def test_a_late_walk_shortens_the_final_timing_but_not_a_p99(arrays):
+    entrants, facts = (
+        [scored(60.0), scored(6.0)],
+        arrays.builder.bundle.facts,
+    )
+
+    def stint(left_s, **limits):
+        schedule = Schedule(goal(**limits), facts, Budget(900, time.monotonic() - 900 + left_s))
+        return schedule.final_stint_for(entrants), schedule.final_stint
+
+    early, full = stint(200)
+    assert early == full
+    assert full.seconds > stint(40)[0].seconds > stint(0)[0].seconds > 0
+    assert stint(0)[0].max_seconds < full.max_seconds
+    late, full = stint(0, p99_ms=100)
+    assert (late.max_seconds, late.wanted_calls) == (full.max_seconds, full.wanted_calls)

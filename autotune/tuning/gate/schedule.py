@@ -1,7 +1,7 @@
 """Whom the gate will see, and how long it will take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.goal import Goal
 from autotune.measure.timing import CALLS_FOR_P95, CALLS_FOR_P99, Stint
@@ -20,6 +20,9 @@ RUN_OFF_SHARE, RUN_OFF_TURN_S = 0.04, 3.0
 PROCESS_START_S, JUDGING_S, MLFLOW_S, CLUSTER_STOP_S = 0.5, 1.0, 3.5, 1.5
 COPIED_MB_PER_S = 200
 MARGIN = 1.15
+# A gate that ends late leaves only the original, and a shared host can slow down at any time.
+SLACK_SHARE, MOST_SLACK_S = 0.02, 60
+LEAST_TURNS_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ class Schedule:
         if self.goal.limits.p99_ms:
             return Stint(seconds, CALLS_FOR_P99, max(2 * seconds, P99_SHARE * self.budget.seconds))
         return Stint(seconds, CALLS_FOR_P95, 2 * seconds)
+
+    def final_stint_for(self, entrants: Sequence[Scored]) -> Stint:
+        """Shortened where the walk ran late, but not below the calls that a p99 needs."""
+        stint, loading_s = self.final_stint, sum(map(_load_s, entrants))
+        spare_s = self.budget.left_s - self.publish_s(entrants[-1]) - loading_s
+        share = spare_s / (self._turns_s(entrants, stint) - loading_s)
+        share = min(max(share, LEAST_TURNS_SHARE), 1)
+        most_s = stint.max_seconds * (1 if self.goal.limits.p99_ms else share)
+        return replace(stint, seconds=share * stint.seconds, max_seconds=most_s)
 
     @property
     def run_off_stint(self) -> Stint:
@@ -104,9 +116,9 @@ class Schedule:
 
     def publish_s(self, winner: Scored) -> float:
         probes_s = 6 * self.facts.rows["probes"] / winner.measurement.timing.rows_per_s
-        return (
-            MLFLOW_S + 2 * _load_s(winner) + probes_s + 2 * self.facts.weights_mb / COPIED_MB_PER_S
-        )
+        copying_s = 2 * self.facts.weights_mb / COPIED_MB_PER_S
+        slack_s = min(SLACK_SHARE * self.budget.seconds, MOST_SLACK_S)
+        return MLFLOW_S + 2 * _load_s(winner) + probes_s + copying_s + slack_s
 
     def _turns_s(self, entrants: Sequence[Scored], stint: Stint) -> float:
         return sum(
