@@ -102,7 +102,7 @@ def variants_a_minute(record: Record) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with sentiment/")
-    parser.add_argument("--budget", default="15m")
+    parser.add_argument("--budget", default="10m")
     parser.add_argument("--keep", type=Path, help="work here, and go on from a race's search in it")
     arguments, workload = parser.parse_args(), WORKLOADS["distilbert"]
     with tempfile.TemporaryDirectory() as scratch:
