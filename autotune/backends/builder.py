@@ -104,7 +104,7 @@ class Builder:
 
     def replayed_scores(self, recipe: Recipe) -> np.ndarray | None:
         """Of a recipe with a rule, from those of its stages."""
-        if recipe == recipe.first_stage():
+        if not (recipe.fallback or recipe.tempered):
             return None
         *_, scored, artifact = self.folders(recipe)
         stages = [scored, *([self.scores(recipe.fallback)] if recipe.fallback else [])]
