@@ -131,7 +131,7 @@ class Bench:
             yield replace(self, nursery=address)
 
     def build(self, recipe: Recipe) -> tuple[float, dict[str, float]]:
-        """Returns the CPU seconds that it took, in all and by step."""
+        """Returns the CPU seconds that it took, and the seconds of each step."""
         if not self.builder.unbuilt(recipe):
             return 0.0, {}
         recovery_s, trainer = self.builder.recovery_left_s(recipe), self.builder.hardware.trainer

@@ -474,10 +474,7 @@ def test_a_rule_is_scored_from_its_stages_as_its_artifact_would_be(photos, monke
 
 
 def test_a_late_walk_shortens_the_final_timing_but_not_a_p99(arrays):
-    entrants, facts = (
-        [scored(60.0), scored(6.0)],
-        arrays.builder.bundle.facts,
-    )
+    entrants, facts = [scored(60.0), scored(6.0)], arrays.builder.bundle.facts
 
     def stint(left_s, **limits):
         schedule = Schedule(goal(**limits), facts, Budget(900, time.monotonic() - 900 + left_s))

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from autotune.backends.onnx_graph import name_nodes
+from autotune.backends.onnx_graph import is_transposed, name_nodes
 
 
 def quantize_products(
@@ -44,7 +44,7 @@ def quantize_products(
         if rows not in activations:
             activations[rows] = tape.op_multi_out("DynamicQuantizeLinear", [rows], num_outputs=3)
         codes, scale, zero = activations[rows]
-        weights, scales, zeros = rounded(stored, bool(node.attributes.get_int("transB", 0)))
+        weights, scales, zeros = rounded(stored, is_transposed(node))
         sums = tape.op("MatMulInteger", [codes, weights, zero, zeros])
         floats = tape.op("Cast", [sums], {"to": ir.DataType.FLOAT})
         result = tape.op("Mul", [floats, tape.op("Mul", [scale, scales])])

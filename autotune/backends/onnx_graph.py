@@ -69,6 +69,11 @@ def only_reader(value: Any) -> Any:
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
+def is_transposed(product: Any) -> bool:
+    """Whether its weights are stored as (outputs, channels)."""
+    return bool(product.attributes.get_int("transB", 0))
+
+
 def _swaps(node: Any) -> bool:
     is_transpose = node is not None and node.op_type == "Transpose"
     return is_transpose and tuple(node.attributes.get_ints("perm", ())) == SWAP_HEADS_AND_TOKENS

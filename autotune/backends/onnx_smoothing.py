@@ -11,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from autotune.backends.onnx_graph import name_nodes, only_reader
+from autotune.backends.onnx_graph import is_transposed, name_nodes, only_reader
 from autotune.compress.balance import balancing_scales
 from autotune.runtime.manifest import Feed
 
@@ -36,13 +36,9 @@ def smooth(model: ir.Model, feeds: Sequence[Feed]) -> None:
         nodes[0].prepend(tape.nodes)
         for node in nodes:
             scaled = _weights(node) * scales
-            stored = scaled if _is_transposed(node) else np.ascontiguousarray(scaled.T)
+            stored = scaled if is_transposed(node) else np.ascontiguousarray(scaled.T)
             node.inputs[1].const_value = ir.tensor(stored, name=node.inputs[1].name)
             node.replace_input_with(0, smoothed)
-
-
-def _is_transposed(node: Any) -> bool:
-    return bool(node.attributes.get_int("transB", 0))
 
 
 def _weights(node: Any) -> Any:
@@ -52,7 +48,7 @@ def _weights(node: Any) -> Any:
     stored = node.inputs[1].const_value
     if stored is None or len(stored.shape) != 2 or only_reader(node.inputs[1]) is None:
         return None
-    return stored.numpy() if _is_transposed(node) else stored.numpy().T
+    return stored.numpy() if is_transposed(node) else stored.numpy().T
 
 
 def _peaks(model: ir.Model, values: Any, feeds: Sequence[Feed]) -> list[np.ndarray]:

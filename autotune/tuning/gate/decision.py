@@ -117,9 +117,8 @@ class Gate:
         entrants = dict.fromkeys([original, *([standing] if standing else []), *passed, *undecided])
         # On the holdout, since a cascade's speed on the rows that set its rule could flatter it.
         holdout = examiner.bench.builder.bundle.holdout
-        known = {
-            each.recipe: each for each in finalists
-        }  # a champion is no slower than the original
+        # The original stands in for a champion, which is no slower.
+        known = {each.recipe: each for each in finalists}
         stint = schedule.final_stint_for([known.get(e.recipe, self._original) for e in entrants])
         raced = examiner.race(list(entrants), stint, holdout)
         if original not in raced:
