@@ -50,16 +50,26 @@ def rank(part: Part, evidence: Evidence, cost: float) -> Ranking:
     step = _step(part)
     while len(left):
         going = _least_needed(weights, inverse, part.together, len(left) % step or step)
-        staying = torch.ones(len(left), dtype=torch.bool).index_fill(0, going, False)
-        factor = torch.linalg.cholesky(inverse[going][:, going])
-        lost = torch.linalg.solve_triangular(factor, weights[:, going].T, upper=False)
-        shared = torch.linalg.solve_triangular(factor, inverse[going][:, staying], upper=False)
-        weights = weights[:, staying].addmm_(lost.T, shared, alpha=-1)
-        inverse = inverse[staying][:, staying].addmm_(shared.T, shared, alpha=-1)
-        damage[len(left) - len(going)] = damage[len(left)] + float(lost.square().sum())
-        order.append(left[going])
-        left = left[staying]
+        width = len(left) - len(going)
+        _move_to_end(going, left, weights.T, inverse, inverse.T)
+        factor = torch.linalg.cholesky(inverse[width:, width:])
+        lost = torch.linalg.solve_triangular(factor, weights[:, width:].T, upper=False)
+        shared = torch.linalg.solve_triangular(factor, inverse[width:, :width], upper=False)
+        weights = weights[:, :width].addmm_(lost.T, shared, alpha=-1)
+        inverse = inverse[:width, :width].addmm_(shared.T, shared, alpha=-1)
+        damage[width] = damage[len(left)] + float(lost.square().sum())
+        order.append(left[width:])
+        left = left[:width]
     return Ranking(torch.cat(order), damage, cost, mean.float(), covariance.float())
+
+
+def _move_to_end(rows: torch.Tensor, *tensors: torch.Tensor) -> None:
+    """By swaps in place, since a copy of all that stays takes longer than the arithmetic."""
+    end = torch.arange(len(tensors[0]) - len(rows), len(tensors[0]))
+    sources = torch.cat([rows, end[~torch.isin(end, rows)]])
+    targets = torch.cat([end, rows[rows < end[0]]])
+    for tensor in tensors:
+        tensor[targets] = tensor[sources]
 
 
 def _step(part: Part) -> int:
