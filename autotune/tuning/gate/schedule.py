@@ -20,6 +20,7 @@ RUN_OFF_SHARE, RUN_OFF_TURN_S = 0.04, 3.0
 PROCESS_START_S, JUDGING_S, MLFLOW_S, CLUSTER_STOP_S = 0.5, 1.0, 3.5, 1.5
 COPIED_MB_PER_S = 200
 MARGIN = 1.15
+CASCADE_MARGIN = 1.25  # it passes on more of the holdout's rows, if those are harder
 # A gate that ends late leaves only the original, and a shared host can slow down at any time.
 SLACK_SHARE, MOST_SLACK_S = 0.02, 60
 LEAST_TURNS_SHARE = 0.25
@@ -107,6 +108,7 @@ class Schedule:
     def judging_s(self, finalist: Scored) -> float:
         bound_s = JUDGING_S + 2 * JACKKNIFE_BLOCKS * self.facts.scoring_s
         outputs_s = self.facts.rows["holdout"] / finalist.measurement.timing.rows_per_s
+        outputs_s *= CASCADE_MARGIN if finalist.recipe.fallback else 1
         return _load_s(finalist) + bound_s + MARGIN * outputs_s
 
     def finish_s(self, finalists: Sequence[Scored], original: Scored) -> float:
