@@ -58,6 +58,12 @@ def test_the_opening_follows_the_profile(bundle):
 def test_the_opening_follows_the_hardware(bundle):
     no_vnni = replace(HARDWARE, flags=["avx2", "avx512_bf16"])
     assert opening(bundle, profile("aten::addmm"), no_vnni)[0].precision == "bf16"
+    for operator, expected in (
+        ("aten::addmm", set()),
+        ("aten::conv2d", {"openvino", "onnxruntime"}),
+    ):
+        likely = opening(bundle, profile(operator), no_vnni)
+        assert {each.runtime for each in likely if each.quantization == "static"} == expected
     for capability, has_fp8 in (((8, 0), False), ((9, 0), True)):
         on_gpu = replace(HARDWARE, gpu=Gpu("test", "GPU-0", capability))
         formats = {each.quantization for each in opening(bundle, None, on_gpu, "throughput")}

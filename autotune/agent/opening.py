@@ -56,7 +56,9 @@ class Opening:
     def _by_expected_time(self) -> Iterator[Proposal]:
         products, convolutions = self._shares()
         int8 = [_DYNAMIC, _SMOOTHED] if products > convolutions else [_STATIC]
-        wishes = sorted([_OPENVINO_INT8, *int8, _BF16], key=self._expected_ms)
+        # Without int8 instructions, OpenVINO's int8 products take as long as its fp32 ones.
+        openvino = [_OPENVINO_INT8] if self._hardware.has_int8 or products <= convolutions else []
+        wishes = sorted([*openvino, *int8, _BF16], key=self._expected_ms)
         slower = sum(self._expected_ms(each) < self._expected_ms(_EXACT) for each in wishes)
         wishes.insert(min(slower, EXACT_PLACE), _EXACT)
         for wish in wishes:
