@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from autotune.backends.builder import Builder, cpu_seconds, reuse_memory
-from autotune.backends.cascades import keep_scores
+from autotune.backends.cascades import keep_scores, kept_scores
 from autotune.host import lock
 from autotune.host.nursery import nursery
 from autotune.host.sandbox import Confines, FailureKind, Sandbox, SandboxError
@@ -174,6 +174,7 @@ class Shortcuts:
     rivals: tuple[Measurement, ...] = ()  # of exact variants, which no accuracy can outdo
     hopeless_kept: float = -math.inf
     outrun_ms: float = math.inf  # a row; a slower variant is not worth scoring on every row
+    relatives: tuple[Recipe, ...] = ()  # scored ones that it may turn out to equal
 
     def is_beaten(self, found: Measurement) -> bool:
         return any(
@@ -243,6 +244,9 @@ def _score(
         outputs = {name: np.concatenate([each[name] for each in pieces]) for name in pieces[0]}
         if not all_finite(outputs):
             raise SandboxError("error", "its outputs hold NaN or infinity")
+        if (scores := _twins_scores(bench, shortcuts, outputs[scoring.output])) is not None:
+            quality = server.call(assess, scoring, rows, outputs := {scoring.output: scores})
+            break
         sample = (scoring, rows, outputs)
         # A metric of the user's may refuse a small sample, such as one of a single class.
         with suppress(SandboxError) if stop < count else nullcontext():
@@ -252,7 +256,17 @@ def _score(
                 break
             if quality.kept < hopeless_kept and server.call(most_kept, *sample) < hopeless_kept:
                 break
-    is_stage = stop == count and bundle.facts.can_cascade and recipe == recipe.first_stage()
-    if is_stage and (folder := bench.builder.scores(recipe)):
-        keep_scores(folder, outputs[scoring.output])
+    if bundle.facts.can_cascade and recipe == recipe.first_stage():
+        if quality.exact and stop < count:
+            outputs = rows.truth().reference
+        if len(outputs[scoring.output]) == count and (folder := bench.builder.scores(recipe)):
+            keep_scores(folder, outputs[scoring.output])
     return quality, stop
+
+
+def _twins_scores(bench: Bench, shortcuts: Shortcuts, first: np.ndarray) -> np.ndarray | None:
+    """Those of all rows, from a relative that gave the same bits for these first ones."""
+    known = (kept_scores(bench.builder.scores(each)) for each in shortcuts.relatives)
+    return next(
+        (e for e in known if e is not None and np.array_equal(e[: len(first)], first)), None
+    )

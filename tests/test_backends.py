@@ -473,6 +473,22 @@ def test_a_rule_is_scored_from_its_stages_as_its_artifact_would_be(photos, monke
     assert bench.builder.replayed_scores(ruled[0]) is None
 
 
+def test_a_twin_or_an_exact_variant_has_scores_for_rows_that_it_skipped(photos, monkeypatch):
+    monkeypatch.setattr(trial, "QUICK_S", 0)
+    monkeypatch.setattr(trial, "SAMPLE_ROWS", (8, 16))
+    builder, rows = photos.builder, photos.builder.bundle.search
+    first, other, exact = ORT(pruning=0.5), ORT(pruning=0.3), ORT(fusion=False)
+    twin = replace(first, options=("unoptimised",))  # which fusion overrides
+    known = run_trial(photos, first)
+    same, differs = (run_trial(photos, e, Shortcuts(relatives=(first,))) for e in (twin, other))
+    assert (same.scored_rows, same.quality) == (8, known.quality)
+    assert differs.scored_rows == len(rows)
+    assert run_trial(photos, exact).scored_rows == 16
+    for recipe in (twin, exact):
+        [served] = rows.collect(load(photos, recipe).predict, 1).values()
+        np.testing.assert_allclose(cascades.kept_scores(builder.scores(recipe)), served, atol=1e-4)
+
+
 def test_a_late_walk_shortens_the_final_timing_but_not_a_p99(arrays):
     entrants, facts = [scored(60.0), scored(6.0)], arrays.builder.bundle.facts
 

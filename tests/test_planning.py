@@ -176,7 +176,8 @@ def test_switches_wait_until_cuts_and_recovery_are_done(bundle, tmp_path):
         for at, ladders in enumerate([replace(wide, options=(), spared=()), wide])
     )
     assert after[: len(before)] == before
-    assert any(each.options for each in after)
+    first_switch = next(each for each in after if each.options)
+    assert (first_switch.is_cut, first_switch.fallback) == (True, None)
 
 
 def test_what_is_left_out_has_its_reason(bundle):

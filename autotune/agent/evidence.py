@@ -88,6 +88,7 @@ class Evidence:
             tuple(each.measurement for each in hopefuls if each.quality.exact),
             min(hopeless, LEAST_FIRST_STAGE) if can_cascade else hopeless,
             OUT_OF_REACH * min(safe_ms, default=math.inf),
+            tuple(e.recipe for e in self.notable if _arithmetic(e.recipe) == _arithmetic(recipe)),
         )
 
     def cost(self, result: Scored) -> float:
@@ -114,3 +115,8 @@ class Evidence:
 
 def _any_threads(recipe: Recipe) -> Recipe:
     return replace(recipe, threads=1, streams=None)
+
+
+def _arithmetic(recipe: Recipe) -> Recipe:
+    """Without the settings that often leave every output as it is."""
+    return replace(recipe.numerics(), fusion=None, options=())

@@ -228,7 +228,9 @@ class Planner:
         tuned = [each for at, each in enumerate(near) if not at or not each.is_cut]
         for leader, name in itertools.product(tuned[:LEADERS_TUNED], _TUNABLE):
             for whole in self._next_values(leader.uncut(), name):
-                recipe = whole.with_cuts_of(leader).with_rule_of(leader)
+                recipe = whole.with_cuts_of(leader)
+                if recipe.numerics() == leader.first_stage().numerics():  # or it needs a new rule
+                    recipe = recipe.with_rule_of(leader)
                 yield Proposal(recipe, f"another {name} for {leader}")
 
     def _find_next_values(self, refined: Recipe, name: str) -> list[Recipe]:

@@ -45,8 +45,8 @@ class Refiner:
 
     def switches(self, leaders: Sequence[Scored]) -> Iterator[Proposal]:
         options = [each for each in self.ladders.options if each != "parts"]
-        for leader in leaders:
-            yield from self._with(leader.recipe, options, f"a switch for {leader.recipe}")
+        for recipe in (each.recipe.first_stage() for each in leaders):  # a rule follows if it gains
+            yield from self._with(recipe, options, f"a switch for {recipe}")
         # The holdout may be harder than the search rows, so the gate's walk needs a safer step.
         for leader in leaders[:1]:
             if not leader.quality.exact and not leader.recipe.spared:

@@ -34,9 +34,13 @@ def keep_scores(folder: Path, scores: np.ndarray) -> None:
         np.save(target / SCORES_FILE, scores)
 
 
+def kept_scores(folder: Path | None) -> np.ndarray | None:
+    return np.load(folder / SCORES_FILE) if folder and folder.exists() else None
+
+
 def replayed(artifact: Path, stages: Sequence[Path | None], rows: int) -> np.ndarray | None:
     """What the artifact's rule makes of its stages' kept scores, if there are such."""
-    known = [np.load(each / SCORES_FILE) for each in stages if each and each.exists()]
+    known = [each for each in map(kept_scores, stages) if each is not None]
     if [len(each) for each in known] != [rows] * len(stages):
         return None
     first, *second = (partial(_looked_up, each) for each in known)
