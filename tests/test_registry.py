@@ -36,7 +36,7 @@ def registry(tmp_path):
             (package / "weights").write_text(source)
             made = Provenance(Recipe(), source, source + kind, "terms", "latency", "cpu")
             evidence = {"speedup": 4.0, "memory_mb": 100, "kind": kind, "source_version": source}
-            return registry.register(package.parents[1], run_id, made, evidence, str)
+            return registry.register(package.parents[1], run_id, made, evidence)
 
         registry.add = add
         yield registry
@@ -77,6 +77,13 @@ def test_the_daemon_yields_to_a_rollback_to_another_search_and_to_a_moved_source
     registry.client.create_model_version("net", "s3://x/y")
     with pytest.raises(Obstacle, match="moved during the search"):
         promoter._interference(first, first, "daemon")
+
+
+def test_a_version_that_a_kill_left_undescribed_is_described_once(registry):
+    version = registry.find(registry.add("one").provenance)
+    for text in ("first", "second"):
+        registry.describe(version, text)
+    assert registry.client.get_model_version(registry.name, version.number).description == "first"
 
 
 def test_a_lease_waits_for_a_living_holder_but_not_for_a_lapsed_one(registry):

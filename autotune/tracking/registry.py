@@ -5,7 +5,6 @@ import json
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -105,12 +104,7 @@ class Registry:
         return next((each for each in versions if each.provenance == provenance), None)
 
     def register(
-        self,
-        package: Path,
-        run_id: str,
-        provenance: Provenance,
-        evidence: dict[str, Any],
-        describe: Callable[[int], str],
+        self, package: Path, run_id: str, provenance: Provenance, evidence: dict[str, Any]
     ) -> Version:
         if self._model() is None:
             with contextlib.suppress(MlflowException):  # another search was first
@@ -130,8 +124,12 @@ class Registry:
             run_id=run_id,
             tags=(texts := {name: str(value) for name, value in tags.items()}),
         )
-        self.client.update_model_version(self.name, created.version, describe(int(created.version)))
         return Version(int(created.version), provenance, evidence["speedup"], texts)
+
+    def describe(self, version: Version, text: str) -> None:
+        """Unless it has a description, which a person may have edited."""
+        if not self.client.get_model_version(self.name, str(version.number)).description:
+            self.client.update_model_version(self.name, str(version.number), text)
 
     def leased(self) -> contextlib.AbstractContextManager[None]:
         """Hold it to move an alias."""

@@ -3,9 +3,8 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from autotune.config import Config
 from autotune.errors import Obstacle
@@ -149,10 +148,15 @@ class Promoter:
 
     def _register(self, approved: Approved) -> Version:
         provenance = self._provenance(approved.entrant)
-        if registered := self.registry.find(provenance):
-            return registered
+        version = self.registry.find(provenance) or self.registry.register(
+            approved.package, self.run_id, provenance, self._evidence(approved)
+        )
+        self.registry.describe(version, self._description(approved, version.number))
+        return version
+
+    def _evidence(self, approved: Approved) -> dict[str, Any]:
         verdict, facts = approved.verdict, self.examiner.schedule.facts
-        evidence = {
+        return {
             "speedup": approved.speedup,
             **approved.measurement.figures(),
             "verdict": verdict.status,
@@ -169,8 +173,6 @@ class Promoter:
             **({ORIGIN_TAG: self.origin} if self.origin else {}),
             **self.environment,
         }
-        describe = partial(self._description, approved)
-        return self.registry.register(approved.package, self.run_id, provenance, evidence, describe)
 
     def _description(self, approved: Approved, number: int) -> str:
         """In Markdown, for the MLflow UI."""
