@@ -250,11 +250,12 @@ def test_int8_that_changes_answers_is_hedged_with_a_precise_second_stage(bundle)
     assert hedge.recipe == replace(int8, escalation=0.1, fallback=bf16)
 
 
-def test_a_safe_cascade_passes_its_rows_to_a_model_as_safe(bundle):
-    def unsure(recipe, ms, step, rows):
-        regrets = tuple(step * max(rows - at, 0) for at in range(100))
-        return Result(recipe, measurement(ms), replace(quality(0.99, 0.2), regrets=regrets))
+def unsure(recipe, ms, step, rows):
+    regrets = tuple(step * max(rows - at, 0) for at in range(100))
+    return Result(recipe, measurement(ms), replace(quality(0.99, 0.2), regrets=regrets))
 
+
+def test_a_safe_cascade_passes_its_rows_to_a_model_as_safe(bundle):
     int8, bf16 = Recipe("openvino", "static"), Recipe("openvino", precision="bf16")
     cut = unsure(replace(int8, downsampling=0.25), 0.5, 0.001, 10)
     results = [unsure(int8, 1.0, 0.0005, 8), result(bf16, ms=2.0), cut]
@@ -262,3 +263,15 @@ def test_a_safe_cascade_passes_its_rows_to_a_model_as_safe(bundle):
     proposals = Shrinker(ladders, goal(), bundle.facts, results).cascades()
     found = {(e.recipe.escalation, e.recipe.fallback) for e in proposals if e.recipe.is_cut}
     assert found == {(0.05, int8), (0.1, bf16)}
+
+
+@pytest.mark.parametrize(("smoothed_ms", "second"), [(1.05, "smoothed"), (1.5, "dynamic")])
+def test_of_two_second_stages_as_fast_the_closer_to_the_original_is_taken(
+    bundle, smoothed_ms, second
+):
+    dynamic, smoothed = Recipe("onnxruntime", "dynamic"), Recipe("onnxruntime", "smoothed")
+    cut = unsure(replace(dynamic, pruning=0.5), 0.4, 0.001, 10)
+    results = [unsure(dynamic, 1.0, 0.0001, 5), unsure(smoothed, smoothed_ms, 0.0001, 1), cut]
+    ladders = Ladders([0, 0.5], [0], [0, 0.05, 0.1], recovery=False)
+    proposals = Shrinker(ladders, goal(), bundle.facts, results).cascades()
+    assert {each.recipe.fallback.quantization for each in proposals} == {second}
