@@ -6,7 +6,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.backends.base import Step
 from autotune.backends.builder import Builder
+from autotune.backends.cuts import recover
 from autotune.host.sandbox import Confines, Sandbox
 from autotune.measure.timing import Stint
 from autotune.measure.turns import take_turns
@@ -91,11 +93,11 @@ def report(records: list[Record], state: State) -> None:
 
 
 def variants_a_minute(record: Record) -> float:
-    """From the first trial's start to the last one's end, less the time of recovery."""
+    """From the first trial's start to the last one's end, less the steps that recover."""
     first, last = record.entries[0], record.entries[-1]
-    rounds = {e.result.recipe.recovery for e in record.entries if e.result.recipe.recovery}
+    steps_s = [step for entry in record.entries for step in entry.result.steps_s.items()]
     seconds = last.finished_at - first.finished_at + first.result.duration_s
-    seconds -= sum(each[-1].seconds for each in rounds)
+    seconds -= sum(each for name, each in steps_s if name == Step(recover).name)
     return 60 * len(scored(entry.result for entry in record.entries)) / seconds
 
 
