@@ -4,11 +4,12 @@ import optuna
 import pytest
 
 from autotune.agent.allowed import Ladders
+from autotune.agent.costs import Costs
 from autotune.agent.shrinking import Shrinker
 from autotune.backends.builder import Builder
 from autotune.errors import InputError
 from autotune.host.hardware import Gpu
-from autotune.recipe import Recipe
+from autotune.recipe import Recipe, Round
 from autotune.trial import Failure, Result, scored
 from autotune.tuning.study import Study
 from tests.figures import goal, measurement, quality, result
@@ -272,6 +273,21 @@ def test_of_two_second_stages_as_fast_the_closer_to_the_original_is_taken(
     dynamic, smoothed = Recipe("onnxruntime", "dynamic"), Recipe("onnxruntime", "smoothed")
     cut = unsure(replace(dynamic, pruning=0.5), 0.4, 0.001, 10)
     results = [unsure(dynamic, 1.0, 0.0001, 5), unsure(smoothed, smoothed_ms, 0.0001, 1), cut]
+    results.append(unsure(smoothed.with_option("transformer"), smoothed_ms - 0.02, 0.0001, 1))
     ladders = Ladders([0, 0.5], [0], [0, 0.05, 0.1], recovery=False)
     proposals = Shrinker(ladders, goal(), bundle.facts, results).cascades()
-    assert {each.recipe.fallback.quantization for each in proposals} == {second}
+    assert {each.recipe.fallback for each in proposals} == {Recipe("onnxruntime", second)}
+
+
+@pytest.mark.parametrize(("seconds", "goes_on"), [((9, 9, 9), True), ((9, 10, 11), False)])
+def test_recovery_ends_after_three_fruitless_rounds_not_three_variants_of_one(
+    bundle, seconds, goes_on
+):
+    whole = Recipe("onnxruntime")
+    results = [result(whole), result(replace(whole, pruning=0.5), ms=0.5)]
+    for quantization, each in zip(("none", "dynamic", "smoothed"), seconds, strict=True):
+        recipe = Recipe("onnxruntime", quantization, 0.7, recovery=(Round(0.7, each),))
+        results.append(result(recipe, ms=0.3, kept=0.5))
+    shrinker = Shrinker(Ladders([0, 0.5, 0.7], [0], [0], True), goal(), bundle.facts, results)
+    proposals = shrinker.recoveries(3600, [], 0.001, Costs(Builder(bundle, HARDWARE)))
+    assert bool(list(proposals)) == goes_on

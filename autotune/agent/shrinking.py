@@ -105,7 +105,7 @@ class Shrinker:
             if each.recipe.recovery_s > best.recipe.recovery_s
             and each.recipe.pruning >= best.recipe.pruning
         ]
-        if len(later) >= FRUITLESS_ROUNDS:
+        if len({each.recipe.recovery for each in later}) >= FRUITLESS_ROUNDS:
             return
         start = best.recipe if best.recipe.is_cut else self._carrier()
         deeper = _step(self._ladders.pruning, start.pruning, 1)

@@ -91,11 +91,12 @@ class Standings:
     def fallback(self, first: Scored, risk: float) -> Scored | None:
         """One as safe as the first stage, if there is one, since their losses add up.
 
-        Of those whose order in time could be noise, it is the closest to the original.
+        Of those whose order in time could be noise, it is the closest to the original, and then
+        the plainest, or each twin would get every cascade again.
         """
         found = self.beside(first, risk) or self.beside(first, None)
         tied = [each for each in found if self.cost(each) <= NEAR_TIE * self.cost(found[0])]
-        return min(tied, key=lambda each: each.quality.risk, default=None)
+        return min(tied, key=lambda e: (e.quality.risk, len(e.recipe.options)), default=None)
 
     def beside(self, first: Scored, risk: float | None) -> list[Scored]:
         """The whole models of its runtime that are this safe, fastest first."""
