@@ -45,12 +45,13 @@ def fine_tune(model: str, texts: list[str], folder: Path) -> None:
 
 
 def promotable(record: Record) -> dict[Recipe, int]:
-    """The trials near its best, and the seconds from the command's start to each one's end."""
-    goal, found = record.evidence.goal, {}
+    """Its champion and the trials near its best, and the seconds from the command's start to each one's end."""
+    goal, champion, found = record.evidence.goal, champion_of(record), {}
     most = RACED_WITHIN * record.evidence.cost(record.evidence.leaders()[0])
     for entry in record.entries:
         for each in filter(goal.has_hope, scored([entry.result])):
-            if goal.cost(each.measurement) <= most and each.quality.regret() <= goal.allowed_loss:
+            likely = each.quality.regret() <= goal.allowed_loss
+            if each.recipe == champion or (likely and goal.cost(each.measurement) <= most):
                 found[each.recipe] = round(entry.finished_at - record.dossier.started_at)
     return found
 
@@ -69,7 +70,7 @@ def in_turns(records: list[Record], state: State) -> list[dict[Recipe, float]]:
             hardware, bundle = record.dossier.hardware, bundles[record.dossier.facts.source]
             bench = Bench(Builder(bundle, hardware), Confines(), request_rows=1)
             rows = bundles[records[0].dossier.facts.source].search
-            for recipe in {*promotable(record), champion_of(record)}:
+            for recipe in promotable(record):
                 servers[at, recipe] = stack.enter_context(bench.serve(recipe, timed=rows))
         turns = dict(zip(servers, take_turns(list(servers.values()), TURNS), strict=True))
     return [
