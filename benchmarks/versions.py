@@ -45,7 +45,7 @@ def fine_tune(model: str, texts: list[str], folder: Path) -> None:
 
 
 def promotable(record: Record) -> dict[Recipe, int]:
-    """Its champion and the trials near its best, and the seconds from the command's start to each one's end."""
+    """Its champion and the trials near its best, each with its end in seconds from the start."""
     goal, champion, found = record.evidence.goal, champion_of(record), {}
     most = RACED_WITHIN * record.evidence.cost(record.evidence.leaders()[0])
     for entry in record.entries:
