@@ -237,6 +237,7 @@ def _score(
         raise SandboxError("timeout", f"too slow: scoring it would take {expected_s:.0f} s")
     call_rows = bench.rows_per_scored_call(recipe)
     looks = {call_rows * -(-size // call_rows) for size in SAMPLE_ROWS if expected_s > QUICK_S}
+    relatives = [kept_scores(bench.builder.scores(each)) for each in shortcuts.relatives]
     pieces: list[Outputs] = []
     for start, stop in pairwise([0, *sorted(size for size in looks if size < count), count]):
         span, timeout_s = range(start, stop), PATIENCE * expected_s + GRACE_S
@@ -244,7 +245,7 @@ def _score(
         outputs = {name: np.concatenate([each[name] for each in pieces]) for name in pieces[0]}
         if not all_finite(outputs):
             raise SandboxError("error", "its outputs hold NaN or infinity")
-        if (scores := _twins_scores(bench, shortcuts, outputs[scoring.output])) is not None:
+        if (scores := _twins_scores(relatives, outputs[scoring.output])) is not None:
             quality = server.call(assess, scoring, rows, outputs := {scoring.output: scores})
             break
         sample = (scoring, rows, outputs)
@@ -264,9 +265,8 @@ def _score(
     return quality, stop
 
 
-def _twins_scores(bench: Bench, shortcuts: Shortcuts, first: np.ndarray) -> np.ndarray | None:
+def _twins_scores(known: Iterable[np.ndarray | None], first: np.ndarray) -> np.ndarray | None:
     """Those of all rows, from a relative that gave the same bits for these first ones."""
-    known = (kept_scores(bench.builder.scores(each)) for each in shortcuts.relatives)
     return next(
         (e for e in known if e is not None and np.array_equal(e[: len(first)], first)), None
     )

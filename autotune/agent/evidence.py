@@ -83,12 +83,13 @@ class Evidence:
             if e.quality.regret() <= PLANNED_RISK * self.goal.allowed_loss
         ]
         hopeless = 1 - HOPELESS_LOSS * (1 - self.goal.search_floor)
+        plain = _any_switches(recipe)
         return Shortcuts(
             self._qualities.get(recipe.numerics()),
             tuple(each.measurement for each in hopefuls if each.quality.exact),
             min(hopeless, LEAST_FIRST_STAGE) if can_cascade else hopeless,
             OUT_OF_REACH * min(safe_ms, default=math.inf),
-            tuple(e.recipe for e in self.notable if _arithmetic(e.recipe) == _arithmetic(recipe)),
+            tuple(e.recipe for e in self.notable if _any_switches(e.recipe) == plain),
         )
 
     def cost(self, result: Scored) -> float:
@@ -117,6 +118,6 @@ def _any_threads(recipe: Recipe) -> Recipe:
     return replace(recipe, threads=1, streams=None)
 
 
-def _arithmetic(recipe: Recipe) -> Recipe:
+def _any_switches(recipe: Recipe) -> Recipe:
     """Without the settings that often leave every output as it is."""
     return replace(recipe.numerics(), fusion=None, options=())
