@@ -13,7 +13,10 @@ Option = Literal[
 ]  # fmt: skip
 INT4_BLOCK = 32  # weights that share a scale
 # A recipe's repr names stored studies and builds, so it holds these only when they are set.
-_OPTIONAL = {"launch": "plain", "tempered": False, "options": (), "spared": 0.0, "sparsity": 0.0}
+_OPTIONAL = {
+    "launch": "plain", "tempered": False, "options": (), "spared": 0.0, "sparsity": 0.0,
+    "inherited": "",
+}  # fmt: skip
 
 
 class Round(NamedTuple):
@@ -45,6 +48,7 @@ class Recipe:
     options: tuple[Option, ...] = ()  # a runtime's own switches, sorted
     spared: float = 0.0  # the share of the layers, most sensitive first, that stay in fp32
     sparsity: float = 0.0  # the share of the weights, smallest first, that are zeroed
+    inherited: str = ""  # an earlier version's legacy, which is its first round and takes no time
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Recipe":
@@ -91,11 +95,11 @@ class Recipe:
 
     def uncut(self) -> "Recipe":
         """The whole model, run in the same way."""
-        return replace(self.first_stage(), pruning=0.0, downsampling=0.0, recovery=())
+        return self.first_stage().with_cuts_of(Recipe())
 
     def with_cuts_of(self, other: "Recipe") -> "Recipe":
-        cuts = {name: getattr(other, name) for name in ("pruning", "downsampling", "recovery")}
-        return replace(self, **cuts)
+        names = ("pruning", "downsampling", "recovery", "inherited")
+        return replace(self, **{name: getattr(other, name) for name in names})
 
     def with_option(self, option: Option) -> "Recipe":
         return replace(self, options=tuple(sorted({*self.options, option})))
@@ -128,7 +132,9 @@ class Recipe:
             words.append(f"pruned-{self.pruning:.0%}")
         if self.sparsity:
             words.append(f"sparse-{self.sparsity:.0%}")
-        if self.recovery:
+        if self.inherited:
+            words.append("inherited")
+        if self.recovery_s:
             aware = "-qat" if self.recovery[-1].bits else ""
             words.append(f"recovered-{self.recovery_s}s{aware}")
         if self.fallback:

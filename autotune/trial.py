@@ -2,40 +2,32 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from autotune.backends.builder import Builder, cpu_seconds, reuse_memory
 from autotune.backends.cascades import keep_scores, kept_scores
+from autotune.bench import GRACE_S, PATIENCE, Bench
 from autotune.host import lock
-from autotune.host.nursery import nursery
-from autotune.host.sandbox import Confines, FailureKind, Sandbox, SandboxError
+from autotune.host.sandbox import FailureKind, Sandbox, SandboxError
 from autotune.measure.quality import Quality, assess, most_kept
 from autotune.measure.server import ATTEMPTS, Measurement, Server
 from autotune.measure.timing import CALLS_FOR_P95, CALLS_FOR_P99, Stint
 from autotune.recipe import Recipe
-from autotune.runtime.manifest import Settings
-from autotune.runtime.predictor import Predictor
 from autotune.storage import compressed_mb, folder_mb
-from autotune.workload.bundle import Part
 from autotune.workload.metrics import Outputs, all_finite
 
 WARM_UP_S = 0.5
 STINT = Stint(1.0, CALLS_FOR_P95, max_seconds=2.0)
 STINT_FOR_P99 = Stint(1.0, CALLS_FOR_P99, max_seconds=5.0)
-# A call that takes this many times longer than expected, plus the grace, is taken to hang.
-PATIENCE, GRACE_S = 5, 10.0
-LOAD_S, LOADED_MB_PER_S = 60, 5  # a slower load is taken to hang too
 CLEARLY_SLOWER, NO_SMALLER = 1.3, 0.9  # than a rival
 STOPPED = "not scored, since an exact variant is faster and no larger"
 SAMPLE_ROWS, QUICK_S = (64, 256), 1.0  # scoring that is quicker than this takes all rows at once
+RELOAD_SHARE = 0.2  # of the scoring, which streams save on two cores
+BULK_CALL_TEXTS = 256  # sorted by their length
 
 
 @dataclass(frozen=True)
@@ -96,74 +88,6 @@ def scored(results: Iterable[Result]) -> list[Scored]:
         for each in results
         if each.measurement and each.quality
     ]
-
-
-@dataclass(frozen=True)
-class Bench:
-    """Where and how the recipes of one search are tried."""
-
-    builder: Builder
-    confines: Confines
-    request_rows: int | None = None  # of one call; None: the recipe's batch size
-    tuned_batches: bool = False
-    needs_p99: bool = False
-    nursery: Path | None = None  # that builds are forked from; what is timed never is
-
-    def rows_per_call(self, recipe: Recipe) -> int:
-        return self.request_rows or recipe.batch_size
-
-    def rows_per_scored_call(self, recipe: Recipe) -> int:
-        """Texts run faster together, unless that changes their outputs or needs compiling."""
-        together = self.builder.bundle.interface.text and not self.confines.gpu
-        together = together and not recipe.depends_on_batch and "compiled" not in recipe.options
-        return max(self.rows_per_call(recipe), SAMPLE_ROWS[0] if together else 1)
-
-    def settings(self, recipe: Recipe) -> Settings:
-        return self.builder.settings(recipe, self.tuned_batches)
-
-    @contextmanager
-    def warmed(self) -> Iterator["Bench"]:
-        """The same, with builds that start with their libraries imported."""
-        if self.confines.gpu:
-            yield self
-            return
-        with nursery(self.confines, self.builder.import_libraries) as address:
-            yield replace(self, nursery=address)
-
-    def build(self, recipe: Recipe) -> tuple[float, dict[str, float]]:
-        """Returns the CPU seconds that it took, and the seconds of each step."""
-        if not self.builder.unbuilt(recipe):
-            return 0.0, {}
-        recovery_s, trainer = self.builder.recovery_left_s(recipe), self.builder.hardware.trainer
-        gpu = trainer.uuid if recovery_s and trainer else self.confines.gpu
-        timeout_s = self.confines.timeout_s + recovery_s
-        with Sandbox(replace(self.confines, timeout_s=timeout_s, gpu=gpu), self.nursery) as sandbox:
-            sandbox.call(reuse_memory)
-            steps_s = sandbox.call(self.builder.build, recipe)
-            return sandbox.call(cpu_seconds), steps_s
-
-    def loader(self, recipe: Recipe) -> Callable[[], Predictor]:
-        return partial(Predictor, self.builder.artifact(recipe), self.settings(recipe))
-
-    @contextmanager
-    def serve(
-        self, recipe: Recipe, load: Callable[[], Any] | None = None, timed: Part | None = None
-    ) -> Iterator[Sandbox]:
-        """A fresh process that only serves this variant, pinned to as many cores as it uses."""
-        if load is None:
-            self.build(recipe)
-            load = self.loader(recipe)
-        cores = self.confines.cores[: recipe.threads]
-        bundle, rows = self.builder.bundle, self.rows_per_call(recipe)
-        timeout_s = LOAD_S + bundle.facts.weights_mb / LOADED_MB_PER_S
-        timeout_s += PATIENCE * rows * bundle.facts.row_s * len(self.confines.cores)  # one call
-        if "compiled" in recipe.options:  # which it does as it loads
-            timeout_s = self.confines.timeout_s
-        with Sandbox(replace(self.confines, cores=cores, threads=None)) as sandbox:
-            # PyTorch counts its own GPU memory.
-            watched = self.confines.gpu if recipe.runtime == "onnxruntime" else None
-            sandbox.host(Server, load, timed or bundle.search, rows, watched, timeout_s=timeout_s)
-            yield sandbox
 
 
 @dataclass(frozen=True)
@@ -232,19 +156,8 @@ def _score(
         return server.call(assess, scoring, rows, rows.truth().reference), count
     if (scores := bench.builder.replayed_scores(recipe)) is not None:
         return server.call(assess, scoring, rows, {scoring.output: scores}), count
-    expected_s = count / measurement.timing.rows_per_s
-    if expected_s > bench.confines.timeout_s:
-        raise SandboxError("timeout", f"too slow: scoring it would take {expected_s:.0f} s")
-    call_rows = bench.rows_per_scored_call(recipe)
-    looks = {call_rows * -(-size // call_rows) for size in SAMPLE_ROWS if expected_s > QUICK_S}
     relatives = [kept_scores(bench.builder.scores(each)) for each in shortcuts.relatives]
-    pieces: list[Outputs] = []
-    for start, stop in pairwise([0, *sorted(size for size in looks if size < count), count]):
-        span, timeout_s = range(start, stop), PATIENCE * expected_s + GRACE_S
-        pieces.append(server.ask(Server.outputs, rows, call_rows, span, timeout_s=timeout_s))
-        outputs = {name: np.concatenate([each[name] for each in pieces]) for name in pieces[0]}
-        if not all_finite(outputs):
-            raise SandboxError("error", "its outputs hold NaN or infinity")
+    for stop, outputs in _growing_samples(bench, server, recipe, measurement):
         if (scores := _twins_scores(relatives, outputs[scoring.output])) is not None:
             quality = server.call(assess, scoring, rows, outputs := {scoring.output: scores})
             break
@@ -263,6 +176,30 @@ def _score(
         if len(outputs[scoring.output]) == count and (folder := bench.builder.scores(recipe)):
             keep_scores(folder, outputs[scoring.output])
     return quality, stop
+
+
+def _growing_samples(
+    bench: Bench, server: Sandbox, recipe: Recipe, measurement: Measurement
+) -> Iterator[tuple[int, Outputs]]:
+    """The count and the outputs of ever more search rows. The first run as they were timed."""
+    rows, call_rows = bench.builder.bundle.search, bench.rows_per_scored_call(recipe)
+    count, cold_s = len(rows), measurement.cold_start_ms / 1000
+    expected_s = count / measurement.timing.rows_per_s
+    if expected_s > bench.confines.timeout_s:
+        raise SandboxError("timeout", f"too slow: scoring it would take {expected_s:.0f} s")
+    looks = {call_rows * -(-size // call_rows) for size in SAMPLE_ROWS if expected_s > QUICK_S}
+    bulk = bench.bulk_loader(recipe) if cold_s < RELOAD_SHARE * expected_s else None
+    timeout_s = PATIENCE * expected_s + GRACE_S
+    pieces: list[Outputs] = []
+    for start, stop in pairwise([0, *sorted(size for size in looks if size < count), count]):
+        if bulk and len(pieces) == 1:
+            server.ask(Server.reload, bulk, bench.confines.cores, timeout_s=timeout_s)
+            call_rows = BULK_CALL_TEXTS if bench.builder.bundle.interface.text else SAMPLE_ROWS[0]
+        span = range(start, stop)
+        pieces.append(server.ask(Server.outputs, rows, call_rows, span, timeout_s=timeout_s))
+        if not all_finite(pieces[-1]):
+            raise SandboxError("error", "its outputs hold NaN or infinity")
+        yield stop, {name: np.concatenate([each[name] for each in pieces]) for name in pieces[0]}
 
 
 def _twins_scores(known: Iterable[np.ndarray | None], first: np.ndarray) -> np.ndarray | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from autotune.backends import adapt
 from autotune.backends.builder import Builder
+from autotune.bench import Bench
 from autotune.config import Config, load_config
 from autotune.host.hardware import Hardware, detect_hardware
 from autotune.host.sandbox import Confines, Sandbox, SandboxError
@@ -21,7 +22,6 @@ from autotune.measure.timing import Stint
 from autotune.measure.turns import take_turns
 from autotune.recipe import Recipe
 from autotune.runtime.feeds import feeder
-from autotune.trial import Bench
 from autotune.tuning.loader import Loader
 from autotune.workload.bundle import Bundle
 from autotune.workload.metrics import drift

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.agent.planner import Planner
+from autotune.bench import Bench
 from autotune.cluster.fleet import MAX_SLOTS, Fleet
 from autotune.cluster.nodes import Node
 from autotune.config import load_config
@@ -24,7 +25,7 @@ from autotune.measure.server import Measurement
 from autotune.measure.timing import Timing
 from autotune.recipe import Recipe
 from autotune.state import State
-from autotune.trial import Bench, Result
+from autotune.trial import Result
 from autotune.tuning.budget import Budget
 from autotune.tuning.preparation import begin
 from autotune.tuning.progress import Progress

@@ -12,6 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from autotune.backends.builder import Builder
+from autotune.bench import Bench
 from autotune.config import Config
 from autotune.host.hardware import detect_hardware
 from autotune.host.sandbox import Confines, Sandbox
@@ -20,7 +21,7 @@ from autotune.measure.server import Measurement
 from autotune.measure.timing import Stint, Timing
 from autotune.measure.turns import take_turns
 from autotune.recipe import Recipe
-from autotune.trial import Bench, Result, Shortcuts, run_trial, scored
+from autotune.trial import Result, Shortcuts, run_trial, scored
 from autotune.tuning.loader import Loader
 from autotune.workload.bundle import Bundle
 from benchmarks.workloads import WORKLOADS

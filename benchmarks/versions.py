@@ -9,13 +9,14 @@ from pathlib import Path
 from autotune.backends.base import Step
 from autotune.backends.builder import Builder
 from autotune.backends.cuts import recover
+from autotune.bench import Bench
 from autotune.host.sandbox import Confines, Sandbox
 from autotune.measure.timing import Stint
 from autotune.measure.turns import take_turns
 from autotune.recipe import Recipe
 from autotune.report.record import Record
 from autotune.state import State
-from autotune.trial import Bench, scored
+from autotune.trial import scored
 from autotune.workload.bundle import Bundle
 from benchmarks.race import search
 from benchmarks.workloads import WORKLOADS, lay_out

@@ -18,10 +18,10 @@ import pytest
 import yaml
 
 from autotune.backends.builder import Builder
+from autotune.bench import Bench
 from autotune.config import load_config
 from autotune.host.hardware import detect_hardware, gpu_at
 from autotune.host.sandbox import Confines
-from autotune.trial import Bench
 from autotune.workload.bundle import Bundle
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -163,6 +163,23 @@ def test_a_new_version_starts_from_the_champion_with_one_round_of_recovery(bundl
     assert not run(planner_for(bundle, knows=[None, recalled]), worse, 3, 500)[2].recipe.is_cut
 
 
+@pytest.mark.parametrize("kept", [1.0, 0.5])
+def test_an_heir_is_trained_on_unless_it_lost_too_much(bundle, kept):
+    def outcome(recipe):
+        return result(recipe, 1.01 - recipe.pruning, kept if recipe.inherited else 1.0)
+
+    champion = replace(ORT, pruning=0.6, recovery=(Round(0.6, 0),), inherited="older")
+    recalled = memory.recall(allowed_for(bundle), "latency", champion, [], "old")
+    tried = [e.recipe for e in run(planner_for(bundle, knows=[None, recalled]), outcome, 30, 500)]
+    assert tried[2] == replace(champion, inherited="old")
+    trained = next(each for each in tried if each.recovery_s)
+    if kept == 1:
+        assert (trained.inherited, trained.pruning) == ("old", 0.6)
+        assert all(each.inherited for each in tried[: tried.index(trained)] if each.is_cut)
+    else:
+        assert trained == replace(ORT, pruning=0.6, recovery=(Round(0.6, 200),)) == tried[3]
+
+
 def test_the_last_champions_cut_has_the_machine_to_itself(bundle):
     champion = replace(ORT, quantization="dynamic", pruning=0.6)
     recalled = memory.recall(allowed_for(bundle), "latency", champion, [])

@@ -1,6 +1,8 @@
 """The contract that every backend keeps."""
 
 import ast
+import math
+import os
 import pickle
 import shutil
 import subprocess
@@ -18,6 +20,7 @@ from autotune import runtime, trial
 from autotune.backends import BACKENDS, adapt, cascades
 from autotune.cluster.fleet import Fleet
 from autotune.compress import balance, downsample, sparsity
+from autotune.measure.server import Server
 from autotune.recipe import Recipe, Round
 from autotune.runtime import inductor_engine, predictor
 from autotune.runtime.cuda import padded_length
@@ -265,7 +268,7 @@ def test_a_cascade_around_a_downsampled_pruned_and_recovered_model(photos, name,
     photos.builder.build(replace(first, quantization="dynamic"))  # its stages stay usable
     packaging.package(photos, cascade, tmp_path / "package")
     files = [file for file in (tmp_path / "package/data").rglob("*") if file.is_file()]
-    assert not any(file.suffix == ".npy" or "rankings" in file.name for file in files)
+    assert not any(e.suffix == ".npy" or e.stem in ("rankings", "cuts") for e in files)
     # With no autotune to import, as on a serving host.
     code = f"""import sys; sys.modules["autotune"] = None; import mlflow, numpy
 print(mlflow.pyfunc.load_model("{tmp_path}/package").predict(numpy.ones((2, 1, 32, 32))).shape)"""
@@ -502,3 +505,22 @@ def test_a_late_walk_shortens_the_final_timing_but_not_a_p99(arrays):
     assert stint(0)[0].max_seconds < full.max_seconds
     late, full = stint(0, p99_ms=100)
     assert (late.max_seconds, late.wanted_calls) == (full.max_seconds, full.wanted_calls)
+
+
+@pytest.mark.parametrize(
+    "recipe", [Recipe("onnxruntime", "dynamic", fusion=True), Recipe("openvino", fusion=None)]
+)
+def test_scoring_in_streams_gives_the_outputs_of_single_requests(text, recipe, monkeypatch):
+    monkeypatch.setattr(trial, "QUICK_S", 0)
+    monkeypatch.setattr(trial, "SAMPLE_ROWS", (8, 10**6))
+    monkeypatch.setattr(trial, "RELOAD_SHARE", math.inf)
+    monkeypatch.setattr("autotune.bench.TEXTS_A_CALL", 8)
+    rows = text.builder.bundle.search
+    with text.serve(recipe) as server:
+        [served] = server.ask(Server.outputs, rows).values()
+        *_, (count, found) = trial._growing_samples(text, server, recipe, measurement(1))
+        assert len(os.sched_getaffinity(server._process.pid)) == len(text.confines.cores)
+    assert count == len(rows)
+    np.testing.assert_allclose(found["output"], served, atol=1e-4)
+    assert text.bulk_loader(Recipe()) is None
+    assert replace(text, request_rows=4).bulk_loader(recipe) is None

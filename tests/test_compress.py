@@ -41,7 +41,8 @@ def weights(module):
 
 def pruned(module, ratio, *inputs, classes=False):
     example, module = [each[:3] for each in inputs], copy.deepcopy(module)
-    return prune(module, ratio, example, rank_parts(module, example, [inputs] * 3, classes))
+    prune(module, ratio, example, rank_parts(module, example, [inputs] * 3, classes))
+    return module
 
 
 def error(module, original, *inputs):
@@ -165,7 +166,7 @@ def test_a_model_with_nothing_to_prune_says_so():
 def test_downsampling_takes_the_same_images_and_computes_on_fewer_pixels(build, monkeypatch):
     original, images = build()
     monkeypatch.setattr("autotune.compress.downsample.find_attentions", lambda *_: [])
-    smaller = downsample(copy.deepcopy(original), 0.5, [[images]], classes=True)
+    downsample(smaller := copy.deepcopy(original), 0.5, [[images]], classes=True)
     seen = []
     first = next(layer for layer in smaller.modules() if isinstance(layer, nn.Conv2d))
     first.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
@@ -182,7 +183,7 @@ def test_merging_tokens_that_are_alike_changes_nothing(build):
     kinds = (torch.rand(16, 1, 8, 8) < 0.3).repeat_interleave(4, 2).repeat_interleave(4, 3)
     images = torch.where(kinds, images[..., :1, :1], images[..., 1:2, :1])
     images += 1e-4 * torch.randn_like(images)
-    smaller = downsample(copy.deepcopy(original), 0.5, [[images]], classes=True)
+    downsample(smaller := copy.deepcopy(original), 0.5, [[images]], classes=True)
     tokens = []
     for layer in smaller.modules():
         if isinstance(layer, nn.Linear):
@@ -205,7 +206,7 @@ def test_balancing_changes_no_output_and_spares_int8():
     original, images = flat(nn.Sequential(*layers, nn.Conv2d(8, 2, 1))), torch.randn(16, 3, 9, 9)
     original.model[1].weight.data *= torch.logspace(0, 3, 8)
     original.model[3].weight.data /= torch.logspace(0, 3, 8)[:, None, None]
-    balanced = balance(copy.deepcopy(original), [images[:3]], [[images]])
+    balance(balanced := copy.deepcopy(original), [images[:3]], [[images]])
     assert error(balanced, original, images) == 0
     assert torch.equal(balanced.model[5].weight, original.model[5].weight)  # GELU would mind
     with rounded(balanced, 8), rounded(plain := copy.deepcopy(original), 8):

@@ -1,6 +1,7 @@
 """What won before, as recipes for this search."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,14 +32,21 @@ def kind_of(facts: Facts, objective: str) -> str:
 
 
 def recall(
-    allowed: Allowed, objective: str, champion: Recipe | None, precedents: Sequence[Precedent]
+    allowed: Allowed,
+    objective: str,
+    champion: Recipe | None,
+    precedents: Sequence[Precedent],
+    legacy: str | None = None,
 ) -> list[Proposal]:
-    """The last champion as it was, then the winners of similar models, uncut."""
+    """The last champion, from its `legacy` or afresh, then the winners of similar models, uncut."""
     facts, found = allowed.facts, []
     if champion and (again := _admitted(allowed, champion)):
         # The whole model comes first: it is the safe result, and what a cut is judged against.
         steps = [again.uncut(), again, again.first_stage()]
         found += [Proposal(each, "from the last champion's recipe") for each in steps]
+        if legacy and again.recovery:
+            heir = replace(steps[-1], recovery=(Round(again.pruning, 0),), inherited=legacy)
+            found.append(Proposal(heir, "inherits the last champion's recovery"))
 
     def distance(precedent: Precedent) -> float:
         return abs(math.log((precedent.weights_mb + 0.01) / (facts.weights_mb + 0.01)))
@@ -71,7 +79,10 @@ def _admitted(allowed: Allowed, recipe: Recipe) -> Recipe | None:
         return None
     if not isinstance(found := allowed.recipe(wish, nearest=True), Recipe):
         return None
-    found = replace(found, recovery=recipe.recovery if ladders.recovery else ())
+    rounds = recipe.recovery if ladders.recovery else ()
+    if rounds and recipe.inherited:  # whose training took an unknown time
+        rounds = (rounds[-1]._replace(seconds=sys.maxsize),)
+    found = replace(found, recovery=rounds)
     second = recipe.fallback and _admitted(allowed, recipe.fallback)
     cascades = allowed.facts.can_cascade and recipe.escalation in ladders.escalation
     return found.with_rule_of(recipe) if cascades and (second or recipe.tempered) else found

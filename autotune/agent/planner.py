@@ -58,8 +58,8 @@ class Planner:
         self._ranking: Iterator[Recipe] = iter(())
         self._draws = math.inf  # from that ranking
         self._recalled = [Proposal(each, "interrupted earlier") for each in interrupted]
-        self._recalled += [each for each in recalled if not each.recipe.recovery]
-        self._retrained = [each for each in recalled if each.recipe.recovery]
+        self._recalled += [each for each in recalled if not each.recipe.recovery_s]
+        self._retrained = [each for each in recalled if each.recipe.recovery_s]
         self._champions_carrier = next(
             (e.recipe.uncut() for e in recalled if e.recipe.is_cut), None
         )
@@ -73,7 +73,7 @@ class Planner:
 
     def observe(self, result: Result) -> None:
         self.postponed.pop(result.recipe, None)
-        if result.recipe.recovery:  # a resumed search is past that start
+        if result.recipe.recovery_s:  # a resumed search is past that start
             self._retrained = []
         for learner in (self.evidence, self._exclusions, self._costs):
             learner.add(result)
@@ -108,6 +108,8 @@ class Planner:
 
         leaders, results = evidence.leaders(), evidence.notable
         shrinker = Shrinker(self._allowed.ladders, self._goal, self._allowed.facts, results)
+        if shrinker.standings.heir_leads:
+            self._retrained = []
         cuts_pay = self._cuts_could_pay(leaders)
         # Timings pause builds, so on one machine long shots wait until nothing likelier is running.
         idle = on_cluster or self._long_shots.issuperset(running)

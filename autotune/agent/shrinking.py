@@ -59,7 +59,7 @@ class Shrinker:
     def cuts(self) -> Iterator[Proposal]:
         """A first guess, then steps from the most promising cut."""
         standings = self.standings
-        if not standings.whole:
+        if not standings.whole or standings.heir_leads:
             return
         ladders, carrier = self._ladders, self._carrier()
         unrecovered = [each for each in self.standings.ranked if not each.recipe.recovery]
@@ -111,8 +111,8 @@ class Shrinker:
         deeper = _step(self._ladders.pruning, start.pruning, 1)
         targets = [(start, deeper)] if deeper else []
         if start.is_cut or self._costly_bits(start):
-            # A lower resolution wants adapting to before anything else.
-            adapt = start.downsampling and not start.recovery
+            # A lower resolution, or another version's weights, want adapting to first.
+            adapt = (start.downsampling or start.inherited) and not start.recovery_s
             targets.insert(0 if adapt else len(targets), (start, start.pruning))
         if later:
             nearest = min(later, key=lambda each: (each.quality.regret(), each.quality.drift))

@@ -45,6 +45,7 @@ class Standings:
         self._steady_costs = self._steadied()
         self._rank = cache(self._ranked_at)
         self.ranked = self._rank(PLANNED_RISK)
+        self.heir_leads = any(each.recipe.inherited for each in self.ranked[:1])
 
     def rules_out(self, recipe: Recipe, cascading: bool = False) -> bool:
         """Whether it cuts as deep as a cut that lost too much."""

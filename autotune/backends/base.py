@@ -23,6 +23,7 @@ class Build:
     hardware: Hardware
     checkpoint: Path  # a file that outlives an interrupted step
     eager: Path  # the last artifact before it that holds the module in fp32
+    legacy: Path  # where recovery leaves what a later version of the model can inherit
     fallback: Path | None = None  # a cascade's second stage
     scores: Path | None = None  # of the search rows, if a trial of the first stage has left them
 

@@ -24,6 +24,7 @@ from autotune.workload.bundle import Bundle
 # Calls larger than the tuned batch are split into batches of about this many bytes or rows.
 BULK_BYTES, BULK_ROWS, BULK_TEXTS = 5_000_000, 1024, 32
 KEPT_FREE_BYTES = 500_000_000
+LEGACY_FORMAT = 1
 
 
 def cpu_seconds() -> float:
@@ -51,13 +52,12 @@ class Builder:
     @cached_property
     def _folders(self) -> Callable[[Recipe], list[Path]]:
         """Remembered, since a planner with many workers looks through the whole space."""
-        state = State(self.bundle.folder.parent.parent)
         first = digest(self.bundle.folder.name, self.hardware.describe())
 
         @cache
         def after(key: str, step: str, recovers: bool) -> tuple[str, Path]:
             key = digest(key, step)
-            parent = state.recovered if recovers else self.bundle.folder.parent
+            parent = self._recovered if recovers else self.bundle.folder.parent
             return key, parent / f"build-{key}"
 
         @cache
@@ -69,6 +69,19 @@ class Builder:
             return folders
 
         return chain
+
+    @property
+    def _recovered(self) -> Path:
+        return State(self.bundle.folder.parent.parent).recovered
+
+    def legacy(self, recipe: Recipe, source: str | None = None) -> Path:
+        """What its recovery left for this model, or for the model of that hash.
+
+        Under other training rows it has another name, since it might have seen this holdout.
+        """
+        facts, cut = self.bundle.facts, repr(Recipe().with_cuts_of(recipe))
+        key = digest(source or facts.source, facts.training_key, self.prunes_by_size, cut)
+        return self._recovered / f"legacy-{LEGACY_FORMAT}-{key}"
 
     def __reduce__(self) -> tuple[type["Builder"], tuple[Bundle, Hardware, bool]]:
         return Builder, (self.bundle, self.hardware, self.prunes_by_size)
@@ -85,13 +98,16 @@ class Builder:
     def makes(self, recipe: Recipe) -> list[Path]:
         """What building it would add."""
         unbuilt = self.unbuilt(recipe)
-        return unbuilt + (self.unbuilt(recipe.fallback) if unbuilt and recipe.fallback else [])
+        second = self.unbuilt(recipe.fallback) if unbuilt and recipe.fallback else []
+        return unbuilt + second + ([self.legacy(recipe)] if unbuilt and recipe.recovery else [])
 
     def needs(self, recipe: Recipe) -> list[Path]:
         """What building and serving it could read, beside the bundle."""
         if not self.unbuilt(recipe):
             return self.folders(recipe)[-1:]
-        return self.folders(recipe) + (self.needs(recipe.fallback) if recipe.fallback else [])
+        second = self.needs(recipe.fallback) if recipe.fallback else []
+        inherited = [self._recovered / recipe.inherited] if recipe.inherited else []
+        return inherited + self.folders(recipe) + second
 
     def scores(self, recipe: Recipe) -> Path | None:
         """Where its scores of the search rows are kept for cascades, once it is built."""
@@ -187,6 +203,7 @@ class Builder:
                 self.hardware,
                 checkpoint=folder.with_suffix(".checkpoint"),
                 eager=[self.bundle.original, *self.folders(recipe)][len(self._cuts(recipe))],
+                legacy=self.legacy(recipe),
                 fallback=self.artifact(recipe.fallback) if recipe.fallback else None,
                 scores=self.scores(recipe.first_stage()),
             )

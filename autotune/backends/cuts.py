@@ -5,14 +5,18 @@ import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autotune.backends.base import Build, Step
 from autotune.recipe import Recipe, Round
 from autotune.runtime.feeds import TextFeeder, feeder
+from autotune.storage import copy_files, new_folder
 from autotune.workload.bundle import Facts, clamp
+
+if TYPE_CHECKING:
+    from autotune.compress.legacy import Cuts
 
 RANKINGS_FILE = "rankings.pt"
 AUGMENTED_SHARE = 0.6  # or more, where there are few rows
@@ -34,6 +38,8 @@ def steps(recipe: Recipe, facts: Facts, by_size: bool) -> list[Step]:
     found = [Step(balance)] if balanced else []
     found += [Step(downsample, (recipe.downsampling,))] if recipe.downsampling else []
     pruned = 0.0
+    if recipe.inherited:
+        found, pruned = [Step(inherit, (recipe.inherited,))], recipe.recovery[0].pruning
     for ratio, seconds, bits in (*recipe.recovery, Round(recipe.pruning, 0)):
         if ratio > pruned:
             further = round(1 - (1 - ratio) / (1 - pruned), 4)
@@ -56,10 +62,8 @@ def downsample(build: Build, ratio: float) -> None:
     from autotune.compress import downsample as downsampling
 
     module = modules.load_module(build.source)
-    smaller = downsampling.downsample(
-        module, ratio, _sample(build), _logits(build), _fast_bf16(build)
-    )
-    modules.save_eager(smaller, build)
+    way = downsampling.downsample(module, ratio, _sample(build), _logits(build), _fast_bf16(build))
+    _save(module, build, replace(_cuts(build), downsampling=(ratio, way)))
 
 
 def balance(build: Build) -> None:
@@ -68,11 +72,11 @@ def balance(build: Build) -> None:
 
     module, example = modules.load_module(build.source), modules.example(build)
     try:
-        module = balancing.balance(module, example, _sample(build))
+        scales = balancing.balance(module, example, _sample(build))
     except Exception:  # it only refines int8, which must not be lost with it
         traceback.print_exc()
-        module = modules.load_module(build.source)
-    modules.save_eager(module, build)
+        module, scales = modules.load_module(build.source), {}
+    _save(module, build, replace(_cuts(build), scales=scales))
 
 
 def survey(build: Build, by_size: bool) -> None:
@@ -89,7 +93,7 @@ def survey(build: Build, by_size: bool) -> None:
     rankings = rank_parts(
         module, modules.example(build), batches, _logits(build), _fast_bf16(build), by_size
     )
-    modules.save_eager(module, build)
+    _save(module, build, _cuts(build))
     torch.save(rankings, build.target / RANKINGS_FILE)
 
 
@@ -101,7 +105,19 @@ def prune(build: Build, ratio: float) -> None:
 
     rankings = torch.load(build.source / RANKINGS_FILE, weights_only=False, mmap=True)
     module = modules.load_module(build.source)
-    modules.save_eager(pruning.prune(module, ratio, modules.example(build), rankings), build)
+    mixtures = pruning.prune(module, ratio, modules.example(build), rankings)
+    _save(module, build, _cuts(build).narrowed(mixtures))
+
+
+def inherit(build: Build, name: str) -> None:
+    from autotune.backends import modules
+    from autotune.compress import legacy
+
+    module, folder = modules.load_module(build.source), build.legacy.with_name(name)
+    legacy.inherit(module, modules.example(build), folder)
+    _save(module, build, legacy.Cuts.load(folder))
+    with new_folder(build.legacy) as handed_on:
+        copy_files(folder, handed_on)
 
 
 def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:
@@ -130,8 +146,34 @@ def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:
         bits=bits,
         checkpoint=build.checkpoint,
     )
-    modules.save_eager(recovery.recover(modules.load_module(build.source), course), build)
+    trained = recovery.recover(modules.load_module(build.source), course)
+    _save(trained, build, _cuts(build))
+    _bequeath(trained, build)
     build.checkpoint.unlink(missing_ok=True)
+
+
+def _bequeath(trained: Any, build: Build) -> None:
+    from autotune.backends import modules
+    from autotune.compress import legacy
+
+    original = modules.load_module(build.bundle.original)
+    try:
+        legacy.bequeath(trained, original, modules.example(build), _cuts(build), build.legacy)
+    except Exception:  # it only saves a later search time, and this round must not be lost with it
+        traceback.print_exc()
+
+
+def _cuts(build: Build) -> "Cuts":
+    from autotune.compress.legacy import Cuts
+
+    return Cuts.load(build.source)
+
+
+def _save(module: Any, build: Build, cuts: "Cuts") -> None:
+    from autotune.backends import modules
+
+    modules.save_eager(module, build)
+    cuts.save(build.target)
 
 
 def _feeds(build: Build, seed: int, first_rows: int | None = None) -> Iterator[Any]:

@@ -49,7 +49,7 @@ class PyTorch:
         built = tuple(each for each in recipe.options if each != "compiled")
         settings = (recipe.quantization, recipe.weight_precision, recipe.spared, built)
         if not recipe.fusion and settings == ("none", "fp32", 0, ()):
-            return []
+            return [Step(narrow, settings)] if recipe.is_cut else []  # which sheds the cuts' record
         return [*sparing.steps(recipe), Step(freeze if recipe.fusion else narrow, settings)]
 
     def package(self) -> str:

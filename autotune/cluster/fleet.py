@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from autotune.bench import Bench
 from autotune.cluster import connection
 from autotune.cluster.nodes import POLL_S, Answer, Member, Node, NodeLost, pinned
 from autotune.cluster.station import Station
@@ -20,7 +21,6 @@ from autotune.host.hardware import Hardware, library_versions
 from autotune.host.lock import OutOfTime
 from autotune.recipe import Recipe
 from autotune.state import State
-from autotune.trial import Bench
 
 MAX_SLOTS = 4  # of a machine: timings take turns, so more builds than this would only wait
 MUSTER_EVERY_S, INTRODUCTION_S = 2, 60

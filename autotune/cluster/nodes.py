@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from autotune.bench import Bench
 from autotune.cluster.shelf import Shelf, mirror
 from autotune.cluster.station import Introduction, work_at_home, work_away
 from autotune.errors import Obstacle, summarise
@@ -20,7 +21,6 @@ from autotune.host.hardware import Hardware
 from autotune.host.lock import OutOfTime
 from autotune.recipe import Recipe
 from autotune.storage import blames_the_disk
-from autotune.trial import Bench
 
 Answer = TypeVar("Answer")
 POLL_S = 0.2

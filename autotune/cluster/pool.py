@@ -5,10 +5,11 @@ import queue
 import threading
 from typing import Self
 
+from autotune.bench import Bench
 from autotune.cluster.nodes import Node, NodeLost
 from autotune.host.lock import OutOfTime
 from autotune.recipe import Recipe
-from autotune.trial import Bench, Result, Shortcuts, run_trial
+from autotune.trial import Result, Shortcuts, run_trial
 
 
 class Pool:

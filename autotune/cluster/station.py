@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from autotune.backends import cache
+from autotune.bench import Bench
 from autotune.cluster.shelf import Shelf
 from autotune.config import Resources
 from autotune.host.hardware import Hardware, detect_hardware, library_versions
 from autotune.host.tether import scratch_folder
 from autotune.state import State
-from autotune.trial import Bench
 
 MOST_LOG_BYTES = 100_000
 

@@ -5,13 +5,13 @@ leave them a hundred times apart (Nagel et al., Data-Free Quantization).
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from autotune.compress.parts import Feed, Layer, hooked
+from autotune.compress.parts import Feed, Layer, hooked, name_of
 from autotune.compress.widths import Channels, find_channels
 
 WIDEST_SCALE = 32  # either way, since a channel that the sample leaves silent may not always be
@@ -27,19 +27,28 @@ def balancing_scales(peaks: torch.Tensor, weights: Sequence[torch.Tensor]) -> to
 
 
 @torch.no_grad()
-def balance(module: nn.Module, example: Feed, batches: Sequence[Feed]) -> nn.Module:
-    """Channels are scaled only where the outputs prove that nothing between the layers minds."""
+def balance(module: nn.Module, example: Feed, batches: Sequence[Feed]) -> dict[str, list[float]]:
+    """Gives the scales. They stay where the outputs prove that nothing between the layers minds."""
     groups = [each for each in find_channels(module, example) if _is_scalable(each)]
     peaks = _peaks(module, [layer for each in groups for layer in each.consumers], batches)
-    expected = module(*copy.deepcopy(example))
+    expected, kept = module(*copy.deepcopy(example)), {}
     for group in groups:
         seen = torch.stack([peaks[layer] for layer in group.consumers]).amax(0)
         scales = balancing_scales(seen, [layer.weight for layer in group.consumers])
         scales = scales.log2().round().exp2()  # which floats take, and give back, without loss
         _rescale(group, scales)
-        if not all(map(torch.equal, module(*copy.deepcopy(example)), expected)):
+        if all(map(torch.equal, module(*copy.deepcopy(example)), expected)):
+            kept[name_of(group.producers[0], module)] = scales.tolist()
+        else:
             _rescale(group, 1 / scales)
-    return module
+    return kept
+
+
+def rescale(module: nn.Module, example: Feed, scales: Mapping[str, list[float]]) -> None:
+    """As `balance` did."""
+    for group in list(find_channels(module, example)):
+        if found := scales.get(name_of(group.producers[0], module)):
+            _rescale(group, torch.tensor(found))
 
 
 def _is_scalable(group: Channels) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import nn
@@ -15,6 +14,7 @@ from autotune.compress.layers import Resize
 from autotune.compress.parts import MISFITS, Feed
 
 CROPPED_SHARES = (0.0, 0.5, 1.0)  # of what each side loses; resizing takes the rest
+MERGING = len(CROPPED_SHARES)  # the way after those
 SIZES_A_SIDE = 14  # so that strides divide the new size
 MAX_EXTRA_TOKENS = 8  # class and register tokens, before the patches
 
@@ -22,8 +22,8 @@ MAX_EXTRA_TOKENS = 8  # class and register tokens, before the patches
 @torch.no_grad()
 def downsample(
     module: nn.Module, ratio: float, batches: Sequence[Feed], classes: bool, bf16: bool = False
-) -> nn.Module:
-    """Cut `ratio` of the pixels or patches, in the way that changes the outputs least."""
+) -> int:
+    """Cuts `ratio` of the pixels or patches in the way that changes the outputs least, and gives it."""
 
     def outputs(model: nn.Module) -> list[torch.Tensor]:
         with torch.autocast("cpu", enabled=bf16):
@@ -33,16 +33,22 @@ def downsample(
             for each in zip(*pieces, strict=True)
         ]
 
-    sides, expected, errors = list(batches[0][0].shape[2:]), outputs(module), {}
-    ways = [partial(_smaller, sides=sides, ratio=ratio, cropped=share) for share in CROPPED_SHARES]
-    for way in [*ways, partial(_merging, example=batches[0], ratio=ratio)]:
+    expected, errors = outputs(module), {}
+    for way in range(MERGING + 1):
         with contextlib.suppress(*MISFITS):
-            found = outputs(way(copy.deepcopy(module)))
+            found = outputs(apply(copy.deepcopy(module), batches[0], ratio, way))
             if [each.shape for each in found] == [each.shape for each in expected]:
                 errors[way] = _error(found[0], expected[0], classes)
     if not errors:
         raise ValueError("the model does not give the same outputs for smaller images")
-    return min(errors, key=errors.__getitem__)(module)
+    apply(module, batches[0], ratio, best := min(errors, key=errors.__getitem__))
+    return best
+
+
+def apply(module: nn.Module, example: Feed, ratio: float, way: int) -> nn.Module:
+    if way == MERGING:
+        return _merging(module, example, ratio)
+    return _smaller(module, list(example[0].shape[2:]), ratio, CROPPED_SHARES[way])
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor, classes: bool) -> float:

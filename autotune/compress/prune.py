@@ -7,7 +7,7 @@ from torch import nn
 
 from autotune.compress.heads import find_heads
 from autotune.compress.parts import Feed, Part, name_of, prove, record_calls
-from autotune.compress.surgeon import Ranking, rank, repair
+from autotune.compress.surgeon import Mixture, Ranking, mixture, rank
 from autotune.compress.survey import seconds, survey
 from autotune.compress.tables import find_tables, project_tables, rotate
 from autotune.compress.widths import find_widths
@@ -41,16 +41,33 @@ def rank_parts(
 @torch.no_grad()
 def prune(
     module: nn.Module, ratio: float, example: Feed, rankings: Mapping[str, Ranking]
-) -> nn.Module:
-    """Save `ratio` of what the prunable parts cost."""
+) -> dict[str, Mixture]:
+    """Saves `ratio` of what the prunable parts cost. Gives the cut of each that it narrowed."""
     parts = _find_parts(module, example)
-    for name, width in _allot(parts, rankings, ratio).items():
-        if width < parts[name].width:
-            parts[name].cut(*repair(parts[name], rankings[name], width))
+    mixtures = {
+        name: mixture(rankings[name], width)
+        for name, width in _allot(parts, rankings, ratio).items()
+        if width < parts[name].width
+    }
+    _cut(module, parts, mixtures)
+    return mixtures
+
+
+def prune_again(module: nn.Module, example: Feed, mixtures: Mapping[str, Mixture]) -> None:
+    """As `prune` did, perhaps on other weights."""
+    parts = _find_parts(module, example)
+    for name, each in mixtures.items():
+        if name not in parts or parts[name].width != len(each.shares):
+            raise ValueError(f"the model's layers differ from those that were cut, at {name}")
+    _cut(module, parts, mixtures)
+
+
+def _cut(module: nn.Module, parts: Mapping[str, Part], mixtures: Mapping[str, Mixture]) -> None:
+    for name, each in mixtures.items():
+        each.cut(parts[name])
     for part in parts.values():  # afterwards, since one part's consumer can be another's producer
         if not part.width:
             part.remove(module)
-    return module
 
 
 def _find_parts(module: nn.Module, example: Feed) -> dict[str, Part]:

@@ -4,6 +4,7 @@ This is the Optimal Brain Surgeon on whole channels, as in ZipLM and OSSCAR.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +24,23 @@ class Ranking:
     cost: float  # of the whole part, in seconds or weights
     mean: torch.Tensor
     covariance: torch.Tensor
+
+
+class Mixture(NamedTuple):
+    """How the channels that stay stand in for all of a part's."""
+
+    kept: torch.Tensor
+    shares: torch.Tensor  # (all, kept)
+    offsets: torch.Tensor  # (all,)
+
+    def then(self, later: "Mixture") -> "Mixture":
+        """With a further cut of the channels that stay."""
+        offsets = self.offsets + self.shares @ later.offsets
+        return Mixture(self.kept[later.kept], self.shares @ later.shares, offsets)
+
+    def cut(self, part: Part) -> None:
+        weights = torch.einsum("ocp,ck->okp", part.outgoing, self.shares).contiguous()
+        part.cut(self.kept, weights, part.outgoing.sum(dim=2) @ self.offsets)
 
 
 def statistics(evidence: Evidence) -> tuple[torch.Tensor, torch.Tensor]:
@@ -92,15 +110,11 @@ def _least_needed(
     return min(torch.arange(len(inverse)).split(together), key=loss)
 
 
-def repair(
-    part: Part, ranking: Ranking, width: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The channels kept, the consumer's weights for them, and the shift of its bias."""
-    removed, kept = ranking.order.tensor_split([part.width - width])
+def mixture(ranking: Ranking, width: int) -> Mixture:
+    removed, kept = ranking.order.tensor_split([len(ranking.order) - width])
     kept = kept.sort().values
     rows = ranking.covariance[kept].double()
-    mixture = torch.linalg.solve(rows[:, kept], rows[:, removed]).float()
-    gone = part.outgoing[:, removed]
-    unexplained = ranking.mean[removed] - ranking.mean[kept] @ mixture
-    weights = part.outgoing[:, kept] + torch.einsum("orp,kr->okp", gone, mixture)
-    return kept, weights, gone.sum(dim=2) @ unexplained
+    shares = torch.zeros(len(ranking.order), width)
+    shares[kept] = torch.eye(width)
+    shares[removed] = torch.linalg.solve(rows[:, kept], rows[:, removed]).T.float()
+    return Mixture(kept, shares, ranking.mean - shares @ ranking.mean[kept])

@@ -73,6 +73,13 @@ class Server:
             self._cold_start_ms = min(time.perf_counter() - started, time.process_time()) * 1000
         self._model = model.get_raw_model() if hasattr(model, "get_raw_model") else model
 
+    def reload(self, load: Callable[[], Any], cores: list[int]) -> None:
+        """For `outputs` alone: its memory and cold start are no longer those of one model."""
+        del self._model, self._predict
+        os.sched_setaffinity(0, cores)
+        self._model = load()
+        self._predict = self._model.predict
+
     def outputs(
         self, part: Part, rows_per_call: int | None = None, span: range | None = None
     ) -> Outputs:

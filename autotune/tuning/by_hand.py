@@ -7,12 +7,13 @@ from typing import Any
 
 from autotune.agent.allowed import Wish
 from autotune.agent.evidence import Evidence
+from autotune.bench import Bench
 from autotune.errors import InputError
 from autotune.host.lock import OutOfTime
 from autotune.host.sandbox import SandboxError
 from autotune.state import State
 from autotune.tracking.registry import Registry
-from autotune.trial import Bench, Shortcuts, run_trial, scored
+from autotune.trial import Shortcuts, run_trial, scored
 from autotune.tuning.budget import Budget, format_duration
 from autotune.tuning.dossier import Dossier
 from autotune.tuning.outcome import Outcome

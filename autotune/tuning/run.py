@@ -13,7 +13,7 @@ from autotune.errors import InputError, summarise
 from autotune.host.sandbox import SandboxError
 from autotune.measure.profile import TRACE_FILE, Profile
 from autotune.tracking import precedents
-from autotune.tracking.registry import Registry
+from autotune.tracking.registry import Provenance, Registry
 from autotune.trial import scored
 from autotune.tuning.dossier import Dossier
 from autotune.tuning.outcome import Outcome
@@ -116,7 +116,15 @@ def _recall(session: Session, allowed: Allowed) -> list[Proposal]:
         session.schedule.goal.objective,
         champion.provenance.recipe if champion else None,
         [memory.Precedent(*each) for each in earlier],
+        _legacy(session, champion.provenance) if champion else None,
     )
+
+
+def _legacy(session: Session, champion: Provenance) -> str | None:
+    """A resumed study has the champion's own weights."""
+    folder = session.bench.builder.legacy(champion.recipe, champion.source)
+    resumed = any(each.result.recipe == champion.recipe for each in session.study.entries)
+    return folder.name if folder.exists() and not resumed else None
 
 
 def _profile(session: Session) -> Profile | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from autotune.agent.diagnosis import why_slower
 from autotune.agent.evidence import Evidence
 from autotune.backends.builder import Builder
+from autotune.bench import Bench
 from autotune.cluster.fleet import Fleet
 from autotune.errors import InputError
 from autotune.goal import goal_for
@@ -17,7 +18,7 @@ from autotune.tracking import store
 from autotune.tracking.outage import patient
 from autotune.tracking.registry import Registry
 from autotune.tracking.runs import SearchRun
-from autotune.trial import Bench, Result, Scored, scored
+from autotune.trial import Result, Scored, scored
 from autotune.tuning import pareto
 from autotune.tuning.gate.examiner import Examiner
 from autotune.tuning.gate.ledger import Ledger

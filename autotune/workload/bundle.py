@@ -177,6 +177,7 @@ class Facts:
     scoring_s: float  # to compute the metric once on the holdout
     sampled: list[str] = field(default_factory=list)  # a sentence for each file that was
     rationed: bool = False  # a longer budget would use more rows
+    training_key: str = ""  # hash of the rows outside the holdout, and of how many of them rank
 
     @property
     def mostly_linear(self) -> bool:

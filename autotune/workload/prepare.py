@@ -109,6 +109,7 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
             Facts(
                 source=source_key,
                 holdout_key=parts[-1],
+                training_key=digest(parts[:-1], len(search)),
                 scoring=scoring,
                 labelled=truth.labels is not None,
                 search_labelled=search_truth.labels is not None,

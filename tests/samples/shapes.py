@@ -52,6 +52,12 @@ def retrained():
     return _trained(Net(), steps=70)
 
 
+def shifted():
+    network = model()
+    network.head[-1].bias.data[0] += 0.5
+    return network
+
+
 def convolutional():
     features = Net().features[:-1]
     return _trained(nn.Sequential(features, nn.Conv2d(32, 3, 4), nn.Flatten()))

@@ -8,13 +8,14 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from autotune.bench import Bench
 from autotune.cluster.fleet import Fleet
 from autotune.host.sandbox import SandboxError
 from autotune.measure.timing import Stint
 from autotune.measure.turns import Turns
 from autotune.recipe import Recipe
 from autotune.storage import digest, folder_digest
-from autotune.trial import Bench, Scored
+from autotune.trial import Scored
 from autotune.tuning.gate import packaging, procedures
 from autotune.tuning.gate.accuracy import Verdict, judge_part
 from autotune.tuning.gate.ledger import Ledger

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from autotune.backends import BACKENDS
+from autotune.bench import Bench
 from autotune.measure.server import Server
 from autotune.recipe import Recipe
 from autotune.runtime.pickles import ENVIRONMENT_FILE
 from autotune.tracking.package import load_package, save_package
-from autotune.trial import Bench
 from autotune.workload.metrics import Outputs, all_finite, row_errors, spread
 
 # The builds saw calls of one and three rows, of ordinary lengths.

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from autotune.bench import Bench
 from autotune.host import lock
 from autotune.host.sandbox import SandboxError
 from autotune.measure.server import Server, load_packaged
 from autotune.measure.timing import Stint
 from autotune.measure.turns import Turns, take_turns
 from autotune.recipe import Recipe
-from autotune.trial import Bench
 from autotune.tuning.gate.accuracy import Verdict, error_limits
 from autotune.workload.bundle import Part
 
