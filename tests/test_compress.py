@@ -118,6 +118,14 @@ def test_the_head_and_the_branch_that_do_nothing_go_first():
     assert error(smaller, original, rows) < 0.2
 
 
+def test_the_deepest_cut_leaves_the_only_path_through_a_model():
+    layers = [nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 3)]
+    original, rows = flat(nn.Sequential(*layers)), torch.randn(500, 4)
+    smaller = pruned(original, 0.95, rows)
+    assert weights(smaller) < 0.05 * weights(original)
+    assert error(smaller, original, rows) < 0.5
+
+
 class Tagger(nn.Module):
     """Of its table's 64 columns, three directions reach the output."""
 

@@ -1,12 +1,13 @@
 """Structured pruning: neurons, heads, channels and whole branches, where they do least harm."""
 
+import copy
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
 
 from autotune.compress.heads import find_heads
-from autotune.compress.parts import Feed, Part, name_of, prove, record_calls
+from autotune.compress.parts import Feed, Part, hooked, name_of, prove, record_calls
 from autotune.compress.surgeon import Mixture, Ranking, mixture, rank
 from autotune.compress.survey import seconds, survey
 from autotune.compress.tables import find_tables, project_tables, rotate
@@ -44,9 +45,14 @@ def prune(
 ) -> dict[str, Mixture]:
     """Saves `ratio` of what the prunable parts cost. Gives the cut of each that it narrowed."""
     parts = _find_parts(module, example)
+    widths = _allot(parts, rankings, ratio)
+    while vital := [e for e in widths if not widths[e] and _is_vital(parts[e], module, example)]:
+        for name in vital:
+            parts[name].removals = []
+        widths = _allot(parts, rankings, ratio)
     mixtures = {
         name: mixture(rankings[name], width)
-        for name, width in _allot(parts, rankings, ratio).items()
+        for name, width in widths.items()
         if width < parts[name].width
     }
     _cut(module, parts, mixtures)
@@ -68,6 +74,16 @@ def _cut(module: nn.Module, parts: Mapping[str, Part], mixtures: Mapping[str, Mi
     for part in parts.values():  # afterwards, since one part's consumer can be another's producer
         if not part.width:
             part.remove(module)
+
+
+def _is_vital(part: Part, module: nn.Module, example: Feed) -> bool:
+    """Whether no path leads around it, so that all rows would get one answer without it."""
+    silence = part.consumer.register_forward_hook(lambda _, __, output: torch.zeros_like(output))
+    with hooked([silence]):
+        outputs = module(*copy.deepcopy(example))
+    return all(
+        each.ndim and len(each) > 1 and each.allclose(each[0], atol=1e-6) for each in outputs
+    )
 
 
 def _find_parts(module: nn.Module, example: Feed) -> dict[str, Part]:
