@@ -26,7 +26,7 @@ BOLD_FIRST_CUT, FIRST_CUT = 0.6, 0.1
 FIRST_MERGING, FIRST_CROP = 0.5, 0.25
 COSTLY_DRIFT = 0.1
 # Rounds of recovery, in rows that the original could run in their time.
-FIRST_ROUND_ROWS, USELESS_ROUND_ROWS = 15_000, 2500
+FIRST_ROUND_ROWS, HEIRS_ROUND_ROWS, USELESS_ROUND_ROWS = 15_000, 5000, 2500
 ROUND_S, LEAST_ROUND_SHARE = range(3, 901), 0.08  # of the time that is left
 ROWS_AN_IMAGE = 12  # in the same unit; with more, a model learns the images by heart
 FRUITLESS_ROUNDS = 3
@@ -121,7 +121,9 @@ class Shrinker:
         most_rows = ROWS_AN_IMAGE * self._facts.rows["training"]
         most_s = most_rows * row_s if self._facts.can_downsample else math.inf
         for parent, ratio in targets:
-            wanted_s = max(FIRST_ROUND_ROWS * row_s, 2 * parent.recovery_s)
+            adapts_heir = parent.inherited and not parent.recovery_s and ratio == parent.pruning
+            rows = HEIRS_ROUND_ROWS if adapts_heir else FIRST_ROUND_ROWS
+            wanted_s = max(rows * row_s, 2 * parent.recovery_s)
             wanted_s = max(wanted_s, LEAST_ROUND_SHARE * seconds_left, ROUND_S[0])
             around_s = costs.around_training_s(self._after_a_round(parent, ratio, ROUND_S[0]))
             spare_s = PLANNED_SHARE * seconds_left - around_s
