@@ -76,7 +76,8 @@ def _technique(recipe: Recipe) -> str:
     cuts = {
         "pruned": recipe.pruning,
         "downsampled": recipe.downsampling,
-        "recovered": recipe.recovery,
+        "inherited": recipe.inherited,
+        "recovered": recipe.recovery_s,
         "in a cascade": recipe.fallback,
     }
     arithmetic = Recipe(quantization=recipe.quantization, precision=recipe.precision).arithmetic
