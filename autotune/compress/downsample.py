@@ -14,7 +14,7 @@ from autotune.compress.layers import Resize
 from autotune.compress.parts import MISFITS, Feed
 
 CROPPED_SHARES = (0.0, 0.5, 1.0)  # of what each side loses; resizing takes the rest
-MERGING = len(CROPPED_SHARES)  # the way after those
+MERGING = -1  # a way of downsampling; the others are places among those shares
 SIZES_A_SIDE = 14  # so that strides divide the new size
 MAX_EXTRA_TOKENS = 8  # class and register tokens, before the patches
 
@@ -34,7 +34,7 @@ def downsample(
         ]
 
     expected, errors = outputs(module), {}
-    for way in range(MERGING + 1):
+    for way in [*range(len(CROPPED_SHARES)), MERGING]:
         with contextlib.suppress(*MISFITS):
             found = outputs(apply(copy.deepcopy(module), batches[0], ratio, way))
             if [each.shape for each in found] == [each.shape for each in expected]:
