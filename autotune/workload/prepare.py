@@ -95,8 +95,11 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
         ration = partial(_ration, split, storable, ranking_rows, config.accuracy_floor)
         search, training, holdout = ration(affordable)
         bundle.training.save_inputs(corpus.take(training))
+        started = _work_s(device)
         search_truth = _write_rows(bundle.search, search, workload, original)
         truth = _write_rows(bundle.holdout, holdout, workload, original)
+        # A slow moment can triple the first figure, by which rounds of recovery are sized.
+        row_s = min(row_s, (_work_s(device) - started) / (len(search) + len(holdout)))
         any_size = interface.inputs[0].shape[1:] == [ANY_SIZE] * 2
         _write_probes(bundle.probes, holdout[:PROBE_ROWS], workload, original, any_size)
         scoring = settle_scoring(scoring, truth)
@@ -199,15 +202,19 @@ def _still_fits(facts: Facts, budget_s: float) -> bool:
     return budget_s == facts.budget_s or (budget_s > facts.budget_s and not facts.rationed)
 
 
-def _seconds_a_row(original: Predictor, part: Part, device: str) -> float:
-    """In CPU time, which neither a pause nor a busy neighbour inflates."""
+def _work_s(device: str) -> float:
+    """A clock of CPU time, which a pause does not move."""
     threads = torch.get_num_threads() if device == "cpu" else 1  # one spins while a GPU works
+    return time.process_time() / threads
+
+
+def _seconds_a_row(original: Predictor, part: Part, device: str) -> float:
     with as_input_error("The model fails on its data"):
         original.predict(part.inputs(range(1 if device == "cpu" else 64)))  # loads its kernels
         for rows in (2, 8, 64):  # a few texts are mostly padding and first-call costs
-            started = time.process_time()
+            started = _work_s(device)
             original.predict(part.inputs(range(rows)))
-            seconds = max(time.process_time() - started, 1e-6) / threads
+            seconds = max(_work_s(device) - started, 1e-6)
             if seconds > LONG_SAMPLE_S * max(1, 8 / rows):
                 break
     return seconds / rows
