@@ -17,8 +17,6 @@ from tests.contract import load
 from tests.samples.shapes import bars
 from tests.test_compress import bert, error, hub_vit, resnet, timm_vit
 
-pytestmark = pytest.mark.alone
-
 
 @torch.no_grad()
 def moved(module, share):

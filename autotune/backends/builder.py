@@ -80,7 +80,8 @@ class Builder:
         Under other training rows it has another name, since it might have seen this holdout.
         """
         facts, cut = self.bundle.facts, repr(Recipe().with_cuts_of(recipe))
-        key = digest(source or facts.source, facts.training_key, self.prunes_by_size, cut)
+        rows = facts.training_key or facts.source  # an older bundle does not say
+        key = digest(source or facts.source, rows, self.prunes_by_size, cut)
         return self._recovered / f"legacy-{LEGACY_FORMAT}-{key}"
 
     def __reduce__(self) -> tuple[type["Builder"], tuple[Bundle, Hardware, bool]]:
