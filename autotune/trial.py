@@ -181,7 +181,7 @@ def _score(
 def _growing_samples(
     bench: Bench, server: Sandbox, recipe: Recipe, measurement: Measurement
 ) -> Iterator[tuple[int, Outputs]]:
-    """The count and the outputs of ever more search rows. The first run as they were timed."""
+    """The count and the outputs of ever more search rows. The first go to the model as it was timed."""
     rows, call_rows = bench.builder.bundle.search, bench.rows_per_scored_call(recipe)
     count, cold_s = len(rows), measurement.cold_start_ms / 1000
     expected_s = count / measurement.timing.rows_per_s

@@ -60,7 +60,8 @@ def check_outputs(bench, recipe, least_drift, most_drift):
         assert [(n, a.shape, a.dtype) for n, a in outputs.items()] == [
             (n, a.shape, a.dtype) for n, a in reference.items()
         ]
-        unrounded = recipe.precision == "tf32" and rows == 1  # which needs no tensor cores
+        # One row of an array needs no tensor cores; a text has a row for each token.
+        unrounded = recipe.precision == "tf32" and rows == 1 and not bundle.interface.text
         assert (0 if unrounded else least_drift) <= drift(outputs, reference) < most_drift
     nothing = model.predict(bundle.probes.inputs([]))
     assert not any(map(len, nothing.values() if isinstance(nothing, dict) else [nothing]))

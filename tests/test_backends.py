@@ -268,7 +268,8 @@ def test_a_cascade_around_a_downsampled_pruned_and_recovered_model(photos, name,
     photos.builder.build(replace(first, quantization="dynamic"))  # its stages stay usable
     packaging.package(photos, cascade, tmp_path / "package")
     files = [file for file in (tmp_path / "package/data").rglob("*") if file.is_file()]
-    assert not any(e.suffix == ".npy" or e.stem in ("rankings", "cuts") for e in files)
+    assert not any(file.suffix == ".npy" or "rankings" in file.name for file in files)
+    assert not any(file.stem == "cuts" for file in files)
     # With no autotune to import, as on a serving host.
     code = f"""import sys; sys.modules["autotune"] = None; import mlflow, numpy
 print(mlflow.pyfunc.load_model("{tmp_path}/package").predict(numpy.ones((2, 1, 32, 32))).shape)"""

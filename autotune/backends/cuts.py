@@ -147,18 +147,18 @@ def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:
         checkpoint=build.checkpoint,
     )
     trained = recovery.recover(modules.load_module(build.source), course)
-    _save(trained, build, _cuts(build))
-    _bequeath(trained, build)
+    _save(trained, build, cuts := _cuts(build))
+    _bequeath(trained, build, cuts)
     build.checkpoint.unlink(missing_ok=True)
 
 
-def _bequeath(trained: Any, build: Build) -> None:
+def _bequeath(trained: Any, build: Build, cuts: "Cuts") -> None:
     from autotune.backends import modules
     from autotune.compress import legacy
 
     original = modules.load_module(build.bundle.original)
     try:
-        legacy.bequeath(trained, original, modules.example(build), _cuts(build), build.legacy)
+        legacy.bequeath(trained, original, modules.example(build), cuts, build.legacy)
     except Exception:  # it only saves a later search time, and this round must not be lost with it
         traceback.print_exc()
 
