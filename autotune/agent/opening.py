@@ -26,7 +26,7 @@ _FOR_GPU = [
     Wish(runtime="inductor", precision="fp16", launch="graphs"),
     Wish(runtime="onnxruntime", precision="fp16"),
 ]
-_OUTSIDERS = [Wish(runtime="openvino"), Wish(runtime="openvino", quantization="dynamic"), _FP8]
+_OPENVINO_DYNAMIC = Wish(runtime="openvino", quantization="dynamic")
 EXACT_PLACE = 2  # at the latest, so that even a short search has something that passes
 
 _PRODUCTS, _CONVOLUTIONS = ("mm", "linear", "matmul"), ("conv",)
@@ -51,7 +51,8 @@ class Opening:
         return self._by_expected_time()
 
     def outsiders(self) -> Iterator[Proposal]:
-        return self._proposals(_OUTSIDERS, "an occasional winner")
+        int8 = [_OPENVINO_DYNAMIC] if self._hardware.has_int8 or self.objective == "memory" else []
+        return self._proposals([Wish(runtime="openvino"), *int8, _FP8], "an occasional winner")
 
     def _by_expected_time(self) -> Iterator[Proposal]:
         products, convolutions = self._shares()
