@@ -180,6 +180,19 @@ def test_an_heir_is_trained_on_unless_it_lost_too_much(bundle, kept):
         assert trained == replace(ORT, pruning=0.6, recovery=(Round(0.6, 200),)) == tried[3]
 
 
+@pytest.mark.parametrize("kept", [1.0, 0.5])
+def test_the_last_champion_is_cut_afresh_only_if_its_heir_lost_too_much(bundle, kept):
+    def outcome(recipe):
+        return result(recipe, 1.01 - recipe.pruning, kept if recipe.inherited else 1.0)
+
+    champion = replace(ORT, pruning=0.6, escalation=0.05, fallback=ORT.numerics())
+    recalled = memory.recall(allowed_for(bundle), "latency", champion, [], "old")
+    tried = [e.recipe for e in run(planner_for(bundle, knows=[None, recalled]), outcome, 30, 500)]
+    heir = replace(champion, recovery=(Round(0.6, 0),), inherited="old")
+    assert tried[2:4] == [heir.first_stage(), heir]
+    assert (champion in tried) == (kept < 1)
+
+
 def test_the_last_champions_cut_has_the_machine_to_itself(bundle):
     champion = replace(ORT, quantization="dynamic", pruning=0.6)
     recalled = memory.recall(allowed_for(bundle), "latency", champion, [])

@@ -44,9 +44,10 @@ def recall(
         # The whole model comes first: it is the safe result, and what a cut is judged against.
         steps = [again.uncut(), again, again.first_stage()]
         found += [Proposal(each, "from the last champion's recipe") for each in steps]
-        if legacy and again.recovery:
-            heir = replace(steps[-1], recovery=(Round(again.pruning, 0),), inherited=legacy)
-            found.append(Proposal(heir, "inherits the last champion's recovery"))
+        if legacy and again.is_cut and allowed.ladders.recovery:
+            heir = replace(again, recovery=(Round(again.pruning, 0),), inherited=legacy)
+            steps = [heir.first_stage(), heir]
+            found += [Proposal(each, "inherits the last champion's cuts") for each in steps]
 
     def distance(precedent: Precedent) -> float:
         return abs(math.log((precedent.weights_mb + 0.01) / (facts.weights_mb + 0.01)))
@@ -58,6 +59,16 @@ def recall(
         if recipe and distance(each) <= math.log(SIMILAR_SIZE) and len(similar) < MOST_SIMILAR:
             similar.setdefault(recipe, f"won for {each.name}, a similar model")
     return found + [Proposal(*each) for each in similar.items()]
+
+
+def slow_to_redo(recalled: Sequence[Proposal]) -> list[Proposal]:
+    """Those that need training, or a survey that an heir could make needless."""
+    has_heir = any(each.recipe.inherited for each in recalled)
+    return [
+        each
+        for each in recalled
+        if each.recipe.recovery_s or (has_heir and each.recipe.is_cut and not each.recipe.inherited)
+    ]
 
 
 def within_time(proposals: Sequence[Proposal], seconds_left: float) -> Iterator[Proposal]:

@@ -58,8 +58,8 @@ class Planner:
         self._ranking: Iterator[Recipe] = iter(())
         self._draws = math.inf  # from that ranking
         self._recalled = [Proposal(each, "interrupted earlier") for each in interrupted]
-        self._recalled += [each for each in recalled if not each.recipe.recovery_s]
-        self._retrained = [each for each in recalled if each.recipe.recovery_s]
+        self._redone = memory.slow_to_redo(recalled)
+        self._recalled += [each for each in recalled if each not in self._redone]
         self._champions_carrier = next(
             (e.recipe.uncut() for e in recalled if e.recipe.is_cut), None
         )
@@ -74,7 +74,7 @@ class Planner:
     def observe(self, result: Result) -> None:
         self.postponed.pop(result.recipe, None)
         if result.recipe.recovery_s:  # a resumed search is past that start
-            self._retrained = []
+            self._redone = []
         for learner in (self.evidence, self._exclusions, self._costs):
             learner.add(result)
 
@@ -109,7 +109,7 @@ class Planner:
         leaders, results = evidence.leaders(), evidence.notable
         shrinker = Shrinker(self._allowed.ladders, self._goal, self._allowed.facts, results)
         if shrinker.standings.heir_leads:
-            self._retrained = []
+            self._redone = []
         cuts_pay = self._cuts_could_pay(leaders)
         # Timings pause builds, so on one machine long shots wait until nothing likelier is running.
         idle = on_cluster or self._long_shots.issuperset(running)
@@ -154,9 +154,9 @@ class Planner:
         if any(e.recipe in beside and e.recipe.uncut() == carrier for e in self._recalled):
             return
         if any(each.recipe == carrier for each in leaders):
-            if self._retrained and beside:
+            if self._redone and beside:
                 return
-            yield from self._retrain(seconds_left)
+            yield from self._redo(seconds_left)
             yield from shrinker.cascades() if shrinker else ()
         yield from self._opening_within(seconds_left)
         yield from self._smaller_batches(results)
@@ -165,19 +165,19 @@ class Planner:
         # A cut is judged against the best whole model, which must be known first.
         if not set(running).isdisjoint([*opening, *(each.recipe for each in in_parts)]):
             return
-        if self._retrained and not beside:
-            yield from self._retrain(seconds_left)
+        if self._redone and not beside:
+            yield from self._redo(seconds_left)
         yield from self._refiner.repairs(results)
         yield from shrinker.cascades() if shrinker else ()
         yield from self._neighbours([each for each in leaders[:1] if not each.recipe.is_cut])
-        if shrinker and not self._retrained:
+        if shrinker and not self._redone:
             yield from shrinker.transplants()
             yield from shrinker.cuts()
 
-    def _retrain(self, seconds_left: float) -> list[Proposal]:
+    def _redo(self, seconds_left: float) -> list[Proposal]:
         """The round's length is fixed once, as it starts."""
-        self._recalled += memory.within_time(self._retrained, seconds_left)
-        self._retrained = []
+        self._recalled += memory.within_time(self._redone, seconds_left)
+        self._redone = []
         return self._recalled
 
     def _opening_within(self, seconds_left: float) -> list[Proposal]:

@@ -2,7 +2,9 @@
 
 import ctypes
 import importlib
+import math
 import os
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,17 +16,25 @@ from filelock import FileLock
 
 from autotune.backends import BACKENDS, cascades, cuts, parts
 from autotune.backends.base import Build, Step
+from autotune.compress import CUTS_FILE
 from autotune.host.hardware import Hardware
 from autotune.recipe import Recipe
 from autotune.runtime.manifest import INTERFACE_FILE, Settings
 from autotune.state import State
 from autotune.storage import digest, new_folder
-from autotune.workload.bundle import Bundle
+from autotune.workload.bundle import SEARCH_ROWS, Bundle
 
 # Calls larger than the tuned batch are split into batches of about this many bytes or rows.
 BULK_BYTES, BULK_ROWS, BULK_TEXTS = 5_000_000, 1024, 32
 KEPT_FREE_BYTES = 500_000_000
 LEGACY_FORMAT = 1
+LEAST_UNSEEN_SHARE = 0.75  # of the ranking rows; the others flatter an heir, though not at the gate
+_EXPORTERS = (
+    "torch._dynamo",
+    "torch._functorch.partitioners",
+    "torch.onnx._internal.exporter._compat",
+    "onnxscript.function_libs.torch_lib.ops",
+)
 
 
 def cpu_seconds() -> float:
@@ -74,14 +84,34 @@ class Builder:
     def _recovered(self) -> Path:
         return State(self.bundle.folder.parent.parent).recovered
 
-    def legacy(self, recipe: Recipe, source: str | None = None) -> Path:
-        """What its recovery left for this model, or for the model of that hash.
+    def legacy(self, recipe: Recipe) -> Path:
+        """What its cuts and recovery leave for a later version of this model."""
+        facts = self.bundle.facts
+        return self._legacy(recipe, facts.source, facts.rows["search"])
 
-        Under other training rows it has another name, since it might have seen this holdout.
+    def inheritance(self, recipe: Recipe, source: str) -> Path | None:
+        """The legacy of the model of that hash, if it learnt from few of today's ranking rows.
+
+        A search trains on the rows that it does not rank on, and their count follows its budget.
         """
+        fewest = math.ceil(LEAST_UNSEEN_SHARE * self.bundle.facts.rows["search"])
+        found = (self._legacy(recipe, source, rows) for rows in range(fewest, SEARCH_ROWS.stop))
+        return next(filter(Path.exists, found), None)
+
+    def bequeath_cuts(self, recipe: Recipe) -> None:
+        """Of a winner that no recovery has left a legacy of, before the cache drops them."""
+        if recipe.pruning and not recipe.recovery:
+            cuts_file = self._eager(recipe) / CUTS_FILE
+            if cuts_file.exists():
+                with new_folder(self.legacy(recipe)) as folder:
+                    shutil.copy(cuts_file, folder)
+
+    def _legacy(self, recipe: Recipe, source: str, search_rows: int) -> Path:
+        """Under other training rows it has another name, since it might have seen this holdout."""
         facts, cut = self.bundle.facts, repr(Recipe().with_cuts_of(recipe))
-        rows = facts.training_key or facts.source  # an older bundle does not say
-        key = digest(source or facts.source, rows, self.prunes_by_size, cut)
+        # An older bundle does not name its rows.
+        rows = digest(facts.unheld_keys or facts.source, search_rows)
+        key = digest(source, rows, self.prunes_by_size, cut)
         return self._recovered / f"legacy-{LEGACY_FORMAT}-{key}"
 
     def __reduce__(self) -> tuple[type["Builder"], tuple[Bundle, Hardware, bool]]:
@@ -156,7 +186,7 @@ class Builder:
         if self.bundle.facts.form != "onnx":
             from autotune.backends import modules
 
-            for exporter in ("torch._dynamo", "torch.onnx._internal.exporter._compat"):
+            for exporter in _EXPORTERS:
                 importlib.import_module(exporter)
             modules.load_module(self.bundle.original)
 
@@ -183,6 +213,9 @@ class Builder:
     def _cuts(self, recipe: Recipe) -> list[Step]:
         return cuts.steps(recipe, self.bundle.facts, self.prunes_by_size)
 
+    def _eager(self, recipe: Recipe) -> Path:
+        return [self.bundle.original, *self.folders(recipe)][len(self._cuts(recipe))]
+
     def steps(self, recipe: Recipe) -> list[Step]:
         # Cuts come first: they need the module, and int8 ranges must be those of what is left.
         converting = BACKENDS[recipe.runtime].steps(recipe)
@@ -203,7 +236,7 @@ class Builder:
                 self.bundle,
                 self.hardware,
                 checkpoint=folder.with_suffix(".checkpoint"),
-                eager=[self.bundle.original, *self.folders(recipe)][len(self._cuts(recipe))],
+                eager=self._eager(recipe),
                 legacy=self.legacy(recipe),
                 fallback=self.artifact(recipe.fallback) if recipe.fallback else None,
                 scores=self.scores(recipe.first_stage()),

@@ -23,6 +23,7 @@ AUGMENTED_SHARE = 0.6  # or more, where there are few rows
 ROWS_THAT_SUFFICE = 2000
 BATCH_BYTES, BATCH_ROWS, BATCH_TEXTS = 5_000_000, range(4, 257), 32
 CHECKED_ONE_IN, CHECKED_BATCHES = 8, 4
+RECENTRING_ROWS = 192
 SORTED_BATCHES = 8  # texts are drawn for this many batches at once, to match their lengths
 # A survey reads rows for this share of the budget, by the original's speed.
 SURVEY_SHARE, SURVEY_ROWS, SURVEY_MAX_S = 0.02, range(48, 8193), 20
@@ -112,12 +113,25 @@ def prune(build: Build, ratio: float) -> None:
 def inherit(build: Build, name: str) -> None:
     from autotune.backends import modules
     from autotune.compress import legacy
+    from autotune.compress.recentre import recentre
 
     module, folder = modules.load_module(build.source), build.legacy.with_name(name)
     legacy.inherit(module, modules.example(build), folder)
+    if build.bundle.facts.can_cascade and _logits(build):
+        recentre(module, *_answered_rows(build))
     _save(module, build, legacy.Cuts.load(folder))
     with new_folder(build.legacy) as handed_on:
         copy_files(folder, handed_on)
+
+
+def _answered_rows(build: Build) -> tuple[list[Any], Any]:
+    """Feeds of the first search rows, and the original's scores of them."""
+    bundle, facts = build.bundle, build.bundle.facts
+    rows = bundle.search.inputs(range(min(len(bundle.search), RECENTRING_ROWS)))
+    batches = feeder(bundle.interface, bundle.original).batches(rows, _batch_rows(facts))
+    order = np.concatenate([place for place, _ in batches])
+    [wanted] = _tensors([bundle.search.truth().reference[facts.scoring.output][order]])
+    return [_tensors(feed) for _, feed in batches], wanted
 
 
 def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:

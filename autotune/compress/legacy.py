@@ -1,6 +1,6 @@
-"""What recovery taught a cut model, in a form that fits a later version of that model.
+"""A model's cuts and what recovery taught it, in a form that fits a later version of that model.
 
-The later version's own weights are cut in the same way, and get the change that training made.
+The later version's own weights are cut in the same way, and get any change that training made.
 """
 
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from autotune.compress import balance, downsample, prune
+from autotune.compress import CUTS_FILE, balance, downsample, prune
 from autotune.compress.parts import Feed
 from autotune.compress.surgeon import Mixture
 from autotune.storage import new_folder
 
-CUTS_FILE, LEARNT_FILE = "cuts.pt", "learnt.pt"
+LEARNT_FILE = "learnt.pt"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def bequeath(
 
 @torch.no_grad()
 def inherit(original: nn.Module, example: Feed, legacy: Path) -> None:
-    learnt = torch.load(legacy / LEARNT_FILE)
+    learnt = torch.load(legacy / LEARNT_FILE) if (legacy / LEARNT_FILE).exists() else {}
     weights = Cuts.load(legacy).make(original, example)
     _require_fit(learnt, weights)
     for name, change in learnt.items():

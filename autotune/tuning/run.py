@@ -121,10 +121,14 @@ def _recall(session: Session, allowed: Allowed) -> list[Proposal]:
 
 
 def _legacy(session: Session, champion: Provenance) -> str | None:
-    """A resumed study has the champion's own weights."""
-    folder = session.bench.builder.legacy(champion.recipe, champion.source)
-    resumed = any(each.result.recipe == champion.recipe for each in session.study.entries)
-    return folder.name if folder.exists() and not resumed else None
+    """A resumed study has the champion's own weights, and the same model has its survey."""
+    builder, recipe = session.bench.builder, champion.recipe
+    resumed = any(each.result.recipe == recipe for each in session.study.entries)
+    surveyed = champion.source == builder.bundle.facts.source and not recipe.recovery
+    if resumed or surveyed or not recipe.is_cut:
+        return None
+    folder = builder.inheritance(recipe, champion.source)
+    return folder.name if folder else None
 
 
 def _profile(session: Session) -> Profile | None:

@@ -70,6 +70,8 @@ class Session:
         """Through the gate, to the registry."""
         self.run.flush()  # which would disturb the gate's timings
         promotion = self.promoter.promote(hopefuls, original, self.progress.phase, mandate)
+        if winner := promotion.decision.winner:
+            self.bench.builder.bequeath_cuts(winner.entrant.recipe)
         results = [entry.result for entry in self.study.entries]
         outcome = Outcome(
             self.preparation.config.name,

@@ -20,6 +20,7 @@ FACTS_FILE = "workload.json"
 TRANSFORM_FILE = "transform.pickle"
 ONLY_OUTPUT = "output"
 LANGUAGE_CALL_ROWS = 8  # each has a score for every word of the vocabulary at every token
+SEARCH_ROWS = range(32, 1001)
 EXAMPLE_ROWS = 3  # export fixes a size of one
 CALIBRATION_SHARE, FEWEST_CALIBRATION_ROWS = 0.1, 16  # of the budget, by the original's speed
 
@@ -177,7 +178,7 @@ class Facts:
     scoring_s: float  # to compute the metric once on the holdout
     sampled: list[str] = field(default_factory=list)  # a sentence for each file that was
     rationed: bool = False  # a longer budget would use more rows
-    training_key: str = ""  # hash of the rows outside the holdout, and of how many of them rank
+    unheld_keys: list[str] = field(default_factory=list)  # hashes of the rows outside the holdout
 
     @property
     def mostly_linear(self) -> bool:
@@ -200,6 +201,7 @@ class Bundle:
     def facts(self) -> Facts:
         fields = json.loads((self.folder / FACTS_FILE).read_text())
         del fields["format"]
+        fields.pop("training_key", None)  # of bundles that an earlier release cached
         return Facts(**fields | {"scoring": Scoring(**fields["scoring"])})
 
     def copied_to(self, folder: Path) -> "Bundle":

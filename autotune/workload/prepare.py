@@ -18,7 +18,7 @@ from autotune.runtime.manifest import ANY_SIZE, Interface
 from autotune.runtime.predictor import Predictor
 from autotune.storage import digest, folder_mb, new_folder
 from autotune.workload import eager, usercode
-from autotune.workload.bundle import FORMAT, Bundle, Facts, Part, clamp
+from autotune.workload.bundle import FORMAT, SEARCH_ROWS, Bundle, Facts, Part, clamp
 from autotune.workload.corpus import Corpus
 from autotune.workload.data.rows import MAX_BYTES, Inputs, stacked
 from autotune.workload.labels import UNSCORED, token_classes
@@ -34,7 +34,6 @@ ENOUGH_TO_PROVE, FURTHER_HOLDOUT_SHARE = 800, 0.18  # at 99%; more admit bolder 
 ENOUGH_TO_RANK, ENOUGH_TO_COMPARE = 600, 200  # by decisions; by a distance from the original
 TRAINING_ROWS = range(CALIBRATION_ROWS, 200_001)
 LEAST_IMAGE_SIDE = 32
-SEARCH_ROWS = range(32, 1001)
 HOLDOUT_ROWS = range(32, 50_001)
 PROBE_ROWS = 8
 LONG_SAMPLE_S = 0.5
@@ -112,7 +111,7 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
             Facts(
                 source=source_key,
                 holdout_key=parts[-1],
-                training_key=digest(parts[:-1], len(search)),
+                unheld_keys=parts[:-1],
                 scoring=scoring,
                 labelled=truth.labels is not None,
                 search_labelled=search_truth.labels is not None,
