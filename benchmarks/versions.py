@@ -1,4 +1,4 @@
-"""Searches DistilBERT, then a fine-tuned second version of it under the same name."""
+"""Searches DistilBERT, then a fine-tuned copy in half the budget, with and without that memory."""
 
 import argparse
 import tempfile
@@ -17,9 +17,10 @@ from autotune.recipe import Recipe
 from autotune.report.record import Record
 from autotune.state import State
 from autotune.trial import scored
+from autotune.tuning.budget import parse_duration
 from autotune.workload.bundle import Bundle
 from benchmarks.race import search
-from benchmarks.workloads import WORKLOADS, lay_out
+from benchmarks.workloads import WORKLOADS, Material, lay_out
 
 NEAR, RACED_WITHIN, TURNS = 1.05, 2.5, Stint(4)
 STEPS, BATCH = 30, 10
@@ -62,35 +63,39 @@ def champion_of(record: Record) -> Recipe:
     return next(e.result.recipe for e in record.entries if str(e.result.recipe) == label)
 
 
-def in_turns(records: list[Record], state: State) -> list[dict[Recipe, float]]:
+def searched(material: Material, budget: str, work: Path) -> tuple[Record, Bundle]:
+    search(material, budget, work)
+    record = Record.read(state := State(work / ".autotune"), None)
+    bundles = map(Bundle, state.cache.glob("workload-*"))
+    return record, next(e for e in bundles if e.facts.source == record.dossier.facts.source)
+
+
+def in_turns(searches: list[tuple[Record, Bundle]]) -> list[dict[Recipe, float]]:
     """Mean ms in one race, since a shared host's speed can change by half between searches."""
-    bundles = {(e := Bundle(folder)).facts.source: e for folder in state.cache.glob("workload-*")}
+    rows = searches[0][1].holdout  # on which no cascade's rule was set
     with ExitStack() as stack:
         servers = {}
-        for at, record in enumerate(records):
-            hardware, bundle = record.dossier.hardware, bundles[record.dossier.facts.source]
-            bench = Bench(Builder(bundle, hardware), Confines(), request_rows=1)
-            rows = bundles[records[0].dossier.facts.source].search
+        for at, (record, bundle) in enumerate(searches):
+            bench = Bench(Builder(bundle, record.dossier.hardware), Confines(), request_rows=1)
             for recipe in promotable(record):
                 servers[at, recipe] = stack.enter_context(bench.serve(recipe, timed=rows))
         turns = dict(zip(servers, take_turns(list(servers.values()), TURNS), strict=True))
     return [
         {recipe: e.measurement.timing.mean_ms for (of, recipe), e in turns.items() if of == at}
-        for at in range(len(records))
+        for at in range(len(searches))
     ]
 
 
-def report(records: list[Record], state: State) -> None:
-    timings = in_turns(records, state)
-    champions_ms = [found[champion_of(e)] for e, found in zip(records, timings, strict=True)]
-    for record, found, own_ms in zip(records, timings, champions_ms, strict=True):
-        first_s, own_s = (
-            min((s for e, s in promotable(record).items() if found[e] <= NEAR * ms), default=None)
-            for ms in (champions_ms[0], own_ms)
-        )
+def report(searches: dict[str, tuple[Record, Bundle]]) -> None:
+    timings, records = in_turns(list(searches.values())), [e for e, _ in searches.values()]
+    first_ms = timings[0][champion_of(records[0])]
+    for title, record, found in zip(searches, records, timings, strict=True):
+        reached_s = [s for e, s in promotable(record).items() if found[e] <= NEAR * first_ms]
         print(
-            f"{champion_of(record)} takes {own_ms:.3g} ms. That speed came after {own_s} s, and "
-            f"the first version's after {first_s} s; {variants_a_minute(record):.1f} variants a minute"
+            f"{title}: {champion_of(record)} takes {found[champion_of(record)]:.3g} ms, "
+            f"after a search of {(record.dossier.outcome or {})['elapsed_s']:.0f} s. The first "
+            f"version's speed came after {min(reached_s, default=None)} s; "
+            f"{variants_a_minute(record):.1f} variants a minute"
         )
 
 
@@ -106,22 +111,24 @@ def variants_a_minute(record: Record) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with sentiment/")
-    parser.add_argument("--budget", default="10m")
-    parser.add_argument("--keep", type=Path, help="work here, and go on from a race's search in it")
+    parser.add_argument("--budget", default="10m", help="of the first search")
+    parser.add_argument("--keep", type=Path, help="an empty folder to work in")
     arguments, workload = parser.parse_args(), WORKLOADS["distilbert"]
+    half = f"{parse_duration(arguments.budget) / 2:g}s"
     with tempfile.TemporaryDirectory() as scratch:
-        work = (arguments.keep or Path(scratch)).resolve() / "distilbert"
-        work.mkdir(parents=True, exist_ok=True)
-        material, state = lay_out(workload, arguments.data, work), State(work / ".autotune")
-        if not state.searches.exists():
-            search(material, arguments.budget, work)
-        first = Record.read(state, None)
+        root = (arguments.keep or Path(scratch)).resolve()
+        (work := root / "distilbert").mkdir(parents=True)
+        material = lay_out(workload, arguments.data, work)
+        searches = {"First version": searched(material, arguments.budget, work)}
         with Sandbox(Confines()) as sandbox:
             model = workload.model.removeprefix("hf:")
-            sandbox.call(fine_tune, model, material.calibration, work / "second")
-        config = material.config | {"model": "hf:second"}
-        search(replace(material, config=config), arguments.budget, work)
-        report([first, Record.read(state, None)], state)
+            sandbox.call(fine_tune, model, material.calibration, root / "second")
+        for title, folder in (("Second version", work), ("With no memory", root / "alone")):
+            folder.mkdir(exist_ok=True)
+            second = lay_out(workload, arguments.data, folder)
+            config = second.config | {"model": f"hf:{root / 'second'}"}
+            searches[title] = searched(replace(second, config=config), half, folder)
+        report(searches)
 
 
 if __name__ == "__main__":
