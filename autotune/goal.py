@@ -23,9 +23,7 @@ class Goal:
     search_floor: float  # below this on the search rows, a variant has no hope at the gate
 
     def cost(self, measurement: Measurement) -> float:
-        return (
-            measurement.memory_mb if self.objective == "memory" else measurement.timing.ms_per_row
-        )
+        return measurement.memory_mb if self.objective == "memory" else measurement.steady_ms
 
     def excesses(self, measurement: Measurement) -> dict[str, float]:
         """By how much each limit is passed. A lower percentile stands in for an unsupported p99."""

@@ -139,7 +139,9 @@ def _measure(bench: Bench, server: Sandbox) -> Measurement:
     stint = STINT_FOR_P99 if bench.needs_p99 else STINT
     call_s = server.ask(Server.time, Stint(0))[0] / 1000
     expected_s = 3 * WARM_UP_S + ATTEMPTS * (stint.max_seconds + PATIENCE * call_s)
-    measurement = server.ask(Server.measure, WARM_UP_S, stint, timeout_s=expected_s + GRACE_S)
+    # The cores' pace says nothing of a GPU's.
+    cores, timeout_s = [] if bench.confines.gpu else bench.confines.cores, expected_s + GRACE_S
+    measurement = server.ask(Server.measure, WARM_UP_S, stint, cores, timeout_s=timeout_s)
     limit_mb = bench.builder.hardware.gpu_memory_mb
     if bench.confines.gpu and limit_mb and measurement.gpu_memory_mb > limit_mb:
         raise SandboxError("memory", f"uses over {limit_mb:.0f} MB of GPU memory")

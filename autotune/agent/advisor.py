@@ -131,7 +131,7 @@ class Advisor:
 def _row(result: Result) -> dict[str, Any]:
     row: dict[str, Any] = {"recipe": str(result.recipe)}
     if found := result.measurement:
-        row |= {"ms": float(f"{found.timing.ms_per_row:.3g}"), "mb": round(found.memory_mb)}
+        row |= {"ms": float(f"{found.steady_ms:.3g}"), "mb": round(found.memory_mb)}
     if result.quality:
         row["kept"] = round(result.quality.kept, 4)
     # Not the cause, in which a library may have quoted a row.

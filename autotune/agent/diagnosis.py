@@ -14,11 +14,11 @@ SLOWER = 1.15  # less is within the noise of a trial's timing
 def why_slower(result: Result, evidence: Evidence, facts: Facts, hardware: Hardware) -> str | None:
     if result.measurement is None or result.failure:
         return None
-    recipe, ms = result.recipe, result.measurement.timing.ms_per_row
+    recipe, ms = result.recipe, result.measurement.steady_ms
 
     def beaten_by(other: Recipe, threads: range) -> bool:
         return any(
-            each.threads in threads and ms > SLOWER * found.timing.ms_per_row
+            each.threads in threads and ms > SLOWER * found.steady_ms
             for each, found in evidence.timings(other).items()
         )
 

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 
 from autotune.measure.timing import Stint, Timing, time_calls
+from autotune.measure.yardstick import Yardstick
 from autotune.workload.bundle import Part
 from autotune.workload.metrics import Outputs
 
@@ -37,11 +38,19 @@ class Measurement:
     gpu_memory_mb: float = 0.0
     disturbed: bool = False
     escalation_rate: float | None = None  # of a cascade, on the timed rows
+    yardstick_ms: tuple[float, ...] = ()  # by core, between the calls of a trial on the CPU
+    slowdown: float = 1.0  # of the host, by that yardstick, since its study's first trial
+
+    @property
+    def steady_ms(self) -> float:
+        """A row's, had the host kept its pace. For comparing trials, which run at other times."""
+        return self.timing.ms_per_row / self.slowdown
 
     def figures(self) -> dict[str, float]:
         timing, rate = self.timing, self.escalation_rate
         return {
             **({} if rate is None else {"escalation_rate": rate}),
+            **({"host_slowdown": self.slowdown} if self.yardstick_ms else {}),
             "latency_ms": timing.mean_ms,
             **{f"latency_{name}_ms": value for name, value in timing.percentiles_ms.items()},
             "throughput_rows_per_s": timing.rows_per_s,
@@ -86,11 +95,19 @@ class Server:
         predict = getattr(self._model, "scored_instead", None) or self._predict
         return part.collect(predict, rows_per_call or self._rows_per_call, span)
 
-    def time(self, stint: Stint, position: float = 0.0) -> list[float]:
+    def time(
+        self, stint: Stint, position: float = 0.0, yardstick: Yardstick | None = None
+    ) -> list[float]:
         """Start `position` of the way through the requests."""
+
+        def fetch(request: Any) -> Any:
+            if yardstick:
+                yardstick.sample_if_due()
+            return self._fetch(request)
+
         first = int(position * len(self._requests))
         requests = self._requests[first:] + self._requests[:first]
-        return time_calls(self._predict, requests, stint, fetch=self._fetch)
+        return time_calls(self._predict, requests, stint, fetch=fetch)
 
     def warm_up(self, seconds: float) -> None:
         """On texts of all lengths, since a runtime may prepare a kernel for each."""
@@ -106,20 +123,21 @@ class Server:
         if cascade := getattr(self._model, "cascade", None):
             cascade.rows = cascade.escalated = 0
 
-    def measure(self, warm_up_s: float, stint: Stint) -> Measurement:
+    def measure(self, warm_up_s: float, stint: Stint, yardstick_cores: list[int]) -> Measurement:
         """A timing that something else disturbed is repeated, and the calmest is kept."""
         self.warm_up(warm_up_s)
         attempts = []
         for _ in range(ATTEMPTS):
             started, before = time.perf_counter(), _foreign_cpu_s()
-            calls_ms = self.time(stint)
+            calls_ms = self.time(stint, yardstick=(yardstick := Yardstick(yardstick_cores)))
             # The kernel counts in ticks, which are too coarse for a very short stint.
             core_s = max(time.perf_counter() - started, 0.3) * len(os.sched_getaffinity(0))
-            attempts.append(((_foreign_cpu_s() - before) / core_s, calls_ms))
+            attempts.append(((_foreign_cpu_s() - before) / core_s, calls_ms, yardstick.ms_by_core))
             if attempts[-1][0] < DISTURBED_SHARE:
                 break
-        share, calls_ms = min(attempts)
-        return self.report(calls_ms, disturbed=share >= DISTURBED_SHARE)
+        share, calls_ms, yardstick_ms = min(attempts)
+        found = self.report(calls_ms, disturbed=share >= DISTURBED_SHARE)
+        return replace(found, yardstick_ms=yardstick_ms)
 
     def around_ms(self) -> tuple[float, float]:
         """A call's time before and after the engine."""

@@ -78,7 +78,7 @@ class Display(Progress):
         self._running = recipes
 
     def leading(self, best: Scored, original: Scored) -> None:
-        speedup = original.measurement.timing.ms_per_row / best.measurement.timing.ms_per_row
+        speedup = original.measurement.steady_ms / best.measurement.steady_ms
         found = f"best so far: {best.recipe}, {speedup:.2f}x, {best.measurement.memory_mb:.0f} MB"
         if found != self._best and not self._console.is_terminal:
             self._line(found)

@@ -53,8 +53,8 @@ def _front(outcome: Outcome) -> Table:
         table.add_column(heading, justify="right", no_wrap=True)
 
     def add(name: str, result: Scored) -> None:
-        ms = result.measurement.timing.ms_per_row
-        speedup = outcome.original.measurement.timing.ms_per_row / ms
+        ms = result.measurement.steady_ms
+        speedup = outcome.original.measurement.steady_ms / ms
         memory_mb = result.measurement.memory_mb
         table.add_row(
             name, figure(ms), f"{speedup:.2f}x", f"{memory_mb:.0f}", f"{result.quality.kept:.2%}"

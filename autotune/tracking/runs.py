@@ -83,7 +83,7 @@ class SearchRun:
     def log_leader(self, number: int, measurement: Measurement) -> None:
         """With the trial's number as the step, so that the search's own run charts its progress."""
         best = {
-            "best_ms_per_row": measurement.timing.ms_per_row,
+            "best_ms_per_row": measurement.steady_ms,
             "best_memory_mb": measurement.memory_mb,
         }
         self._outbox.put(self._log, self.id, {}, best, number)

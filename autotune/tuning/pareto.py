@@ -35,7 +35,7 @@ def study_front(results: Sequence[Scored], goal: Goal) -> list[Scored]:
         list(filter(goal.has_hope, results)),
         lambda each: (
             goal.cost(each.measurement),
-            each.measurement.timing.ms_per_row,
+            each.measurement.steady_ms,
             each.measurement.memory_mb,
             -each.quality.kept,
         ),

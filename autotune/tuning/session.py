@@ -55,9 +55,9 @@ class Session:
 
     def record(self, result: Result, reason: str, evidence: Evidence) -> Entry:
         entry, builder = self.study.record(result, reason), self.bench.builder
-        diagnosis = why_slower(result, evidence, builder.bundle.facts, builder.hardware)
-        self.run.log_trial(entry.number, result, reason, diagnosis)
-        self.progress.finished(entry.number, result)
+        diagnosis = why_slower(entry.result, evidence, builder.bundle.facts, builder.hardware)
+        self.run.log_trial(entry.number, entry.result, reason, diagnosis)
+        self.progress.finished(entry.number, entry.result)
         return entry
 
     def conclude(

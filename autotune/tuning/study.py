@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import optuna
 from pydantic import TypeAdapter
 
 from autotune.goal import Goal
+from autotune.measure.yardstick import slowdown
 from autotune.recipe import Recipe
 from autotune.trial import Result
 from autotune.tuning.sampler import OBJECTIVES, Sampler
@@ -48,12 +49,20 @@ class Study:
 
     def record(self, result: Result, reason: str) -> Entry:
         """One transaction: a kill leaves the trial whole or absent."""
-        trial = self.sampler.as_trial(result)
+        trial = self.sampler.as_trial(result := self._with_slowdown(result))
         trial.user_attrs = {"result": asdict(result), "reason": reason}
         trial.datetime_start = datetime.now() - timedelta(seconds=result.duration_s)
         self._study.add_trial(trial)
         self.entries.append(Entry(len(self.entries), result, reason, time.time()))
         return self.entries[-1]
+
+    def _with_slowdown(self, result: Result) -> Result:
+        if not (found := result.measurement) or not found.yardstick_ms:
+            return result
+        earlier = (each.result.measurement for each in self.entries)
+        first_ms = next((e.yardstick_ms for e in earlier if e and e.yardstick_ms), ())
+        factor = slowdown(found.yardstick_ms, first_ms, result.recipe.threads)
+        return replace(result, measurement=replace(found, slowdown=factor))
 
 
 def read(database: Path, name: str) -> tuple[list[Entry], list[Recipe]]:

@@ -150,7 +150,7 @@ class Trials:
     def _finish(self, result: Result) -> None:
         evidence = self.planner.evidence
         entry = self._session.record(result, self._reasons.pop(result.recipe), evidence)
-        self.planner.observe(result)
+        self.planner.observe(entry.result)
         for leader in evidence.leaders()[:1]:
             if leader.recipe == result.recipe:
                 self._session.run.log_leader(entry.number, leader.measurement)

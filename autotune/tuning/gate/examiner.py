@@ -148,7 +148,8 @@ class Examiner:
             )
             measurement = entrants[entrant].measurement
             mean_ms = ms_per_row * scale * measurement.timing.rows_per_call
-            measurement = replace(measurement, timing=replace(measurement.timing, mean_ms=mean_ms))
+            timing = replace(measurement.timing, mean_ms=mean_ms)
+            measurement = replace(measurement, timing=timing, slowdown=1.0)
             retimed.append(replace(entrants[entrant], measurement=measurement))
         return retimed
 
