@@ -493,6 +493,14 @@ def test_a_twin_or_an_exact_variant_has_scores_for_rows_that_it_skipped(photos, 
         np.testing.assert_allclose(cascades.kept_scores(builder.scores(recipe)), served, atol=1e-4)
 
 
+@pytest.mark.parametrize(("tempered_ms", "both"), [(1.1, False), (1.5, True)])
+def test_a_cut_gives_way_to_its_tempered_twin_unless_that_is_slower(arrays, tempered_ms, both):
+    plain = replace(scored(1.0), recipe=Recipe(pruning=0.5))
+    twin = replace(scored(tempered_ms), recipe=Recipe(pruning=0.5, tempered=True))
+    schedule = Schedule(goal(), arrays.builder.bundle.facts, Budget(60))
+    assert schedule.hopefuls([plain, twin], scored(9.0)) == [plain] * both + [twin]
+
+
 def test_a_late_walk_shortens_the_final_timing_but_not_a_p99(arrays):
     entrants, facts = [scored(60.0), scored(6.0)], arrays.builder.bundle.facts
 

@@ -1,5 +1,6 @@
 """Whom the gate will see, and how long it will take."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ RUN_OFF_PLACES, FINAL_PLACES = range(4, 11), 3
 RUN_OFF_SHARE, RUN_OFF_TURN_S = 0.04, 3.0
 PROCESS_START_S, JUDGING_S, MLFLOW_S, CLUSTER_STOP_S = 0.5, 1.0, 3.5, 1.5
 COPIED_MB_PER_S = 200
+TEMPERING_COST = 1.15  # at most, in all but the smallest models
 MARGIN = 1.15
 CASCADE_MARGIN = 1.25  # it passes on more of the holdout's rows, if those are harder
 # A gate that ends late leaves only the original, and a shared host can slow down at any time.
@@ -56,7 +58,12 @@ class Schedule:
         return self.goal.cost(result.measurement)
 
     def hopefuls(self, results: Sequence[Scored], original: Scored) -> list[Scored]:
-        return [each for each in results if each != original and self.goal.has_hope(each)]
+        found = [each for each in results if each != original and self.goal.has_hope(each)]
+        # Or noise could put a cut that is too unsure ahead of its tempered twin.
+        twins = {
+            replace(e.recipe, tempered=False): self.cost(e) for e in found if e.recipe.tempered
+        }
+        return [e for e in found if twins.get(e.recipe, math.inf) > TEMPERING_COST * self.cost(e)]
 
     def run_off(self, hopefuls: Sequence[Scored]) -> list[Scored]:
         """The fastest few, where their order could be luck."""
