@@ -107,3 +107,19 @@ def test_cuts_recovery_checks_and_predict_run_on_nodes_that_lack_the_files(tmp_p
         until(lambda: not list(network.disk(2).glob("autotune-*/")), 30)
     found = np.stack(pd.read_parquet(folder / "o.parquet")["output"]).argmax(1)
     assert (found == np.tile(project.labels, 200)).mean() > 0.95
+
+
+@pytest.mark.slow
+def test_a_new_version_inherits_the_champions_cut_on_a_node_that_lacks_it(tmp_path):
+    (folder := tmp_path / "user").mkdir()
+    project = Project(folder, space=SPACE | {"quantization": "none", "pruning": [0, 0.5]})
+    with Network(tmp_path) as network:
+        project.environment, inside = network.environment, {"prefix": network.inside}
+        assert network.join(2, cpus=2).wait() == 0
+        project.search("100s", **inside)
+        trials = json.loads(project.run("trials", "--json").stdout)["trials"]
+        cut = next(e for e in trials if e["recipe"].endswith("pruned-50% threads-1"))
+        assert "Promoted" in project.run("promote", str(cut["trial"]), **inside).stdout
+        project.configure(model="shapes.py:shifted")
+        assert project.search("100s", **inside)["failed_trials"] == 0
+    assert "pruned-50% inherited threads-1" in project.said

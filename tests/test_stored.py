@@ -6,9 +6,12 @@ from pathlib import Path
 
 import optuna
 
+from autotune.backends.builder import Builder
+from autotune.host.hardware import detect_hardware
 from autotune.recipe import Recipe, Round
 from autotune.tuning.sampler import OBJECTIVES
 from autotune.tuning.study import Study
+from autotune.workload.bundle import FACTS_FILE, Bundle
 from tests.figures import goal, result
 
 RESULTS = Path(__file__).with_name("stored") / "results-format-1.jsonl"
@@ -45,3 +48,13 @@ def test_a_recipe_keeps_the_spelling_that_names_its_study():
         "fallback=None)"
     )
     assert len({repr(e) for e in (Recipe(), Recipe(launch="graphs"), Recipe(tempered=True))}) == 3
+
+
+def test_a_legacy_is_found_under_its_released_name(bundle, tmp_path):
+    facts = json.loads((bundle.folder / FACTS_FILE).read_text())
+    facts |= {"training_key": "", "unheld_keys": ["a", "b"], "rows": {"search": 600}}
+    (folder := tmp_path / "cache/workload").mkdir(parents=True)
+    (folder / FACTS_FILE).write_text(json.dumps(facts))
+    (legacy := tmp_path / "recovered/legacy-1-eca9e93483bbf2b5baf2").mkdir(parents=True)
+    recipe = Recipe(pruning=0.6, recovery=(Round(0.6, 90),))
+    assert Builder(Bundle(folder), detect_hardware()).inheritance(recipe, "source") == legacy
