@@ -21,6 +21,7 @@ from autotune.storage import compressed_mb, folder_mb
 from autotune.workload.metrics import Outputs, all_finite
 
 WARM_UP_S = 0.5
+BRIEF_WARM_UP_S = 0.1  # for ONNX Runtime on the CPU, which prepares no kernel for a new shape
 STINT = Stint(1.0, CALLS_FOR_P95, max_seconds=2.0)
 STINT_FOR_P99 = Stint(1.0, CALLS_FOR_P99, max_seconds=5.0)
 CLEARLY_SLOWER, NO_SMALLER = 1.3, 0.9  # than a rival
@@ -120,7 +121,7 @@ def run_trial(bench: Bench, recipe: Recipe, shortcuts: Shortcuts | None = None) 
         # Scoring holds the host too: it uses every core, and spinning threads share badly.
         with bench.serve(recipe) as server, lock.exclusive(bench.confines.deadline):
             locked = time.monotonic()
-            measurement = _measure(bench, server)
+            measurement = _measure(bench, server, recipe)
             result = replace(result, measurement=measurement, timing_s=time.monotonic() - locked)
             if shortcuts.known:
                 result = replace(result, quality=shortcuts.known)
@@ -135,13 +136,14 @@ def run_trial(bench: Bench, recipe: Recipe, shortcuts: Shortcuts | None = None) 
     return replace(result, duration_s=time.monotonic() - started)
 
 
-def _measure(bench: Bench, server: Sandbox) -> Measurement:
+def _measure(bench: Bench, server: Sandbox, recipe: Recipe) -> Measurement:
     stint = STINT_FOR_P99 if bench.needs_p99 else STINT
     call_s = server.ask(Server.time, Stint(0))[0] / 1000
     expected_s = 3 * WARM_UP_S + ATTEMPTS * (stint.max_seconds + PATIENCE * call_s)
     # The cores' pace says nothing of a GPU's.
     cores, timeout_s = [] if bench.confines.gpu else bench.confines.cores, expected_s + GRACE_S
-    measurement = server.ask(Server.measure, WARM_UP_S, stint, cores, timeout_s=timeout_s)
+    warm_up_s = BRIEF_WARM_UP_S if cores and recipe.runtime == "onnxruntime" else WARM_UP_S
+    measurement = server.ask(Server.measure, warm_up_s, stint, cores, timeout_s=timeout_s)
     limit_mb = bench.builder.hardware.gpu_memory_mb
     if bench.confines.gpu and limit_mb and measurement.gpu_memory_mb > limit_mb:
         raise SandboxError("memory", f"uses over {limit_mb:.0f} MB of GPU memory")
