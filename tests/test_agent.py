@@ -193,6 +193,18 @@ def test_the_last_champion_is_cut_afresh_only_if_its_heir_lost_too_much(bundle, 
     assert (champion in tried) == (kept < 1)
 
 
+def test_the_original_is_not_tuned_while_the_opening_waits_for_the_champions_export(bundle):
+    champion = replace(ORT, quantization="dynamic", options=("per-tensor",))
+    recalled = memory.recall(allowed_for(bundle), "latency", champion, [])
+    planner = planner_for(bundle, knows=[None, recalled])
+    run(planner, result, 1)
+    running = [planner.propose([], 500).recipe]
+    assert running == [champion]
+    while proposal := planner.propose(running, 500):
+        assert proposal.reason.startswith("expected at")
+        planner.observe(result(proposal.recipe))
+
+
 def test_the_last_champions_cut_has_the_machine_to_itself(bundle):
     champion = replace(ORT, quantization="dynamic", pruning=0.6)
     recalled = memory.recall(allowed_for(bundle), "latency", champion, [])

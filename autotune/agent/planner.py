@@ -163,7 +163,8 @@ class Planner:
         in_parts = list(self._refiner.in_parts(filter(self._exclusions.cannot_be_built, opening)))
         yield from in_parts
         # A cut is judged against the best whole model, which must be known first.
-        if not set(running).isdisjoint([*opening, *(each.recipe for each in in_parts)]):
+        whole = [each.recipe for each in self._recalled if not each.recipe.is_cut]
+        if not set(running).isdisjoint([*opening, *whole, *(each.recipe for each in in_parts)]):
             return
         if self._redone and not beside:
             yield from self._redo(seconds_left)
