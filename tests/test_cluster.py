@@ -53,7 +53,7 @@ def test_a_node_with_other_libraries_is_left_out():
     assert "it has torch 2.0" in _difference(ours | {"torch": "2.0"})
 
 
-@pytest.mark.alone
+@pytest.mark.slow
 def test_a_mixed_cluster_that_loses_a_node_has_a_champion_for_each_kind(tmp_path):
     (folder := tmp_path / "user").mkdir()
     project = Project(folder, space=SPACE, metric="metric.py:hits")
