@@ -58,7 +58,6 @@ def test_the_server_needs_a_login_and_the_daemon_serves_two_paths(site):
     assert fetch(f"http://127.0.0.1:{site.port}/healthz") == "ok\n"
 
 
-@pytest.mark.slow
 def test_a_failing_job_is_parked_and_a_regression_raises_an_alert(site):
     submitted = site.project.run("submit", "--name", "broken", "--data", "gone.npz", "--json")
     broken = json.loads(submitted.stdout)["job"]
