@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -13,6 +13,7 @@ from autotune.backends.cascades import keep_scores, kept_scores
 from autotune.bench import GRACE_S, PATIENCE, Bench
 from autotune.host import lock
 from autotune.host.sandbox import FailureKind, Sandbox, SandboxError
+from autotune.measure import doubt
 from autotune.measure.quality import Quality, assess, most_kept
 from autotune.measure.server import ATTEMPTS, Measurement, Server
 from autotune.measure.timing import CALLS_FOR_P95, CALLS_FOR_P99, Stint
@@ -161,7 +162,12 @@ def _score(
     if (scores := bench.builder.replayed_scores(recipe)) is not None:
         return server.call(assess, scoring, rows, {scoring.output: scores}), count
     relatives = [kept_scores(bench.builder.scores(each)) for each in shortcuts.relatives]
-    for stop, outputs in _growing_samples(bench, server, recipe, measurement):
+    runner, reference = _Runner(bench, server, recipe, measurement), rows.truth().reference
+    outrun = measurement.timing.ms_per_row > shortcuts.outrun_ms
+    # A cut's rule is fitted on all of its scores.
+    by_doubt = bundle.facts.can_cascade and not (recipe.is_cut or recipe.fallback or outrun)
+    by_doubt &= scoring.for_rows(rows.truth()).metric in doubt.BY_DECISIONS
+    for stop, outputs in runner.growing_samples():
         if (scores := _twins_scores(relatives, outputs[scoring.output])) is not None:
             quality = server.call(assess, scoring, rows, outputs := {scoring.output: scores})
             break
@@ -169,41 +175,62 @@ def _score(
         # A metric of the user's may refuse a small sample, such as one of a single class.
         with suppress(SandboxError) if stop < count else nullcontext():
             quality = server.call(assess, *sample)
-            settled = quality.exact or measurement.timing.ms_per_row > shortcuts.outrun_ms
-            if stop == count or (settled and stop >= SAMPLE_ROWS[-1]):
+            if stop == count or ((quality.exact or outrun) and stop >= SAMPLE_ROWS[-1]):
                 break
             if quality.kept < hopeless_kept and server.call(most_kept, *sample) < hopeless_kept:
                 break
+        if by_doubt and not quality.exact and quality.kept >= hopeless_kept:
+            known = reference[scoring.output], outputs[scoring.output]
+            scores, stop = doubt.unsure_first(scoring, *known, runner.scores)
+            quality = server.call(assess, scoring, rows, outputs := {scoring.output: scores})
+            break
     if bundle.facts.can_cascade and recipe == recipe.first_stage():
         if quality.exact and stop < count:
-            outputs = rows.truth().reference
+            outputs = reference
         if len(outputs[scoring.output]) == count and (folder := bench.builder.scores(recipe)):
             keep_scores(folder, outputs[scoring.output])
     return quality, stop
 
 
-def _growing_samples(
-    bench: Bench, server: Sandbox, recipe: Recipe, measurement: Measurement
-) -> Iterator[tuple[int, Outputs]]:
-    """The count and the outputs of ever more search rows. The first go to the model as it was timed."""
-    rows, call_rows = bench.builder.bundle.search, bench.rows_per_scored_call(recipe)
-    count, cold_s = len(rows), measurement.cold_start_ms / 1000
-    expected_s = count / measurement.timing.rows_per_s
-    if expected_s > bench.confines.timeout_s:
-        raise SandboxError("timeout", f"too slow: scoring it would take {expected_s:.0f} s")
-    looks = {call_rows * -(-size // call_rows) for size in SAMPLE_ROWS if expected_s > QUICK_S}
-    bulk = bench.bulk_loader(recipe) if cold_s < RELOAD_SHARE * expected_s else None
-    timeout_s = PATIENCE * expected_s + GRACE_S
-    pieces: list[Outputs] = []
-    for start, stop in pairwise([0, *sorted(size for size in looks if size < count), count]):
-        if bulk and len(pieces) == 1:
-            server.ask(Server.reload, bulk, bench.confines.cores, timeout_s=timeout_s)
-            call_rows = BULK_CALL_TEXTS if bench.builder.bundle.interface.text else SAMPLE_ROWS[0]
-        span = range(start, stop)
-        pieces.append(server.ask(Server.outputs, rows, call_rows, span, timeout_s=timeout_s))
-        if not all_finite(pieces[-1]):
+class _Runner:
+    """Runs search rows. The first go to the model as it was timed."""
+
+    def __init__(
+        self, bench: Bench, server: Sandbox, recipe: Recipe, measurement: Measurement
+    ) -> None:
+        self._bench, self._server, self._rows = bench, server, bench.builder.bundle.search
+        self._call_rows, self._calls = bench.rows_per_scored_call(recipe), 0
+        self._expected_s = expected_s = len(self._rows) / measurement.timing.rows_per_s
+        if expected_s > bench.confines.timeout_s:
+            raise SandboxError("timeout", f"too slow: scoring it would take {expected_s:.0f} s")
+        worth_reloading = measurement.cold_start_ms / 1000 < RELOAD_SHARE * expected_s
+        self._bulk = bench.bulk_loader(recipe) if worth_reloading else None
+
+    def growing_samples(self) -> Iterator[tuple[int, Outputs]]:
+        """The count and the outputs of ever more rows."""
+        count, step = len(self._rows), self._call_rows
+        looks = {step * -(-size // step) for size in SAMPLE_ROWS if self._expected_s > QUICK_S}
+        pieces: list[Outputs] = []
+        for start, stop in pairwise([0, *sorted(size for size in looks if size < count), count]):
+            pieces.append(self._outputs(range(start, stop)))
+            yield stop, {name: np.concatenate([e[name] for e in pieces]) for name in pieces[0]}
+
+    def scores(self, span: Sequence[int]) -> np.ndarray:
+        [found] = self._outputs(span).values()
+        return found
+
+    def _outputs(self, span: Sequence[int]) -> Outputs:
+        bench, ask = self._bench, self._server.ask
+        timeout_s = PATIENCE * self._expected_s + GRACE_S
+        if self._bulk and self._calls == 1:
+            ask(Server.reload, self._bulk, bench.confines.cores, timeout_s=timeout_s)
+            is_text = bench.builder.bundle.interface.text
+            self._call_rows = BULK_CALL_TEXTS if is_text else SAMPLE_ROWS[0]
+        self._calls += 1
+        outputs = ask(Server.outputs, self._rows, self._call_rows, span, timeout_s=timeout_s)
+        if not all_finite(outputs):
             raise SandboxError("error", "its outputs hold NaN or infinity")
-        yield stop, {name: np.concatenate([each[name] for each in pieces]) for name in pieces[0]}
+        return outputs
 
 
 def _twins_scores(known: Iterable[np.ndarray | None], first: np.ndarray) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from typing import Any
 from autotune.agent.allowed import Ladders
 from autotune.agent.costs import Costs
 from autotune.agent.proposal import Proposal
-from autotune.agent.standings import NEAR_TIE, PLANNED_RISK, Standings, family
+from autotune.agent.standings import PLANNED_RISK, Standings, family
 from autotune.goal import Goal
 from autotune.recipe import Recipe, Round
 from autotune.trial import Result, Scored
@@ -21,7 +21,7 @@ RISKS = (PLANNED_RISK, SAFE_RISK, 1.25, 0.25)
 HEDGED_RISK = 0.05
 NOTABLE_SHIFT = 1  # in confidence, in the same multiples; harder rows show a larger one
 WORTHWHILE = 0.97
-RIVAL = 1.4  # in cost, to the best whole model
+NEAR_TIE, RIVAL = 1.15, 1.4  # in cost, to the best whole model
 BOLD_FIRST_CUT, FIRST_CUT = 0.6, 0.1
 FIRST_MERGING, FIRST_CROP = 0.5, 0.25
 COSTLY_DRIFT = 0.1

@@ -13,7 +13,7 @@ from autotune.trial import Result, Scored, scored
 
 # A cascade's first stage may add this much expected loss, in multiples of the allowed loss.
 PLANNED_RISK = 0.5
-NEAR_TIE = 1.15  # in cost, to the best whole model
+SECOND_STAGE = 1.35  # in cost, to the fastest that is safe enough
 LEAST_SAVING = 0.3  # cost falls at least as this power of the work that is left
 SAFE_SHARE = 0.95  # of the allowed loss, where the search rows show what the gate will see
 
@@ -92,12 +92,13 @@ class Standings:
     def fallback(self, first: Scored, risk: float) -> Scored | None:
         """One as safe as the first stage, if there is one, since their losses add up.
 
-        Of those whose order in time could be noise, it is the closest to the original, and then
-        the plainest, or each twin would get every cascade again.
+        It answers few rows, so it need only be nearly the fastest. Of those it is the closest to the
+        original, which few search rows show better than its changed answers, and then the plainest,
+        or each twin would get every cascade again.
         """
         found = self.beside(first, risk) or self.beside(first, None)
-        tied = [each for each in found if self.cost(each) <= NEAR_TIE * self.cost(found[0])]
-        return min(tied, key=lambda e: (e.quality.risk, len(e.recipe.options)), default=None)
+        tied = [each for each in found if self.cost(each) <= SECOND_STAGE * self.cost(found[0])]
+        return min(tied, key=lambda e: (e.quality.drift, len(e.recipe.options)), default=None)
 
     def beside(self, first: Scored, risk: float | None) -> list[Scored]:
         """The whole models of its runtime that are this safe, fastest first."""

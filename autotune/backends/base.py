@@ -26,6 +26,7 @@ class Build:
     legacy: Path  # where recovery leaves what a later version of the model can inherit
     fallback: Path | None = None  # a cascade's second stage
     scores: Path | None = None  # of the search rows, if a trial of the first stage has left them
+    unpruned: Path | None = None  # where its runtime's first step puts the same with no pruning
 
     def copy_shared_files(self) -> None:
         """What every artifact of a workload holds."""

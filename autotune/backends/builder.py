@@ -29,7 +29,8 @@ BULK_BYTES, BULK_ROWS, BULK_TEXTS = 5_000_000, 1024, 32
 KEPT_FREE_BYTES = 500_000_000
 LEGACY_FORMAT = 1
 LEAST_UNSEEN_SHARE = 0.75  # of the ranking rows; the others flatter an heir, though not at the gate
-_EXPORTERS = (
+_SLOW_IMPORTS = (
+    "autotune.compress.prune",
     "torch._dynamo",
     "torch._functorch.partitioners",
     "torch.onnx._internal.exporter._compat",
@@ -138,7 +139,7 @@ class Builder:
             return self.folders(recipe)[-1:]
         second = self.needs(recipe.fallback) if recipe.fallback else []
         inherited = [self._recovered / recipe.inherited] if recipe.inherited else []
-        return inherited + self.folders(recipe) + second
+        return inherited + self._unpruned(recipe) + self.folders(recipe) + second
 
     def scores(self, recipe: Recipe) -> Path | None:
         """Where its scores of the search rows are kept for cascades, once it is built."""
@@ -186,8 +187,8 @@ class Builder:
         if self.bundle.facts.form != "onnx":
             from autotune.backends import modules
 
-            for exporter in _EXPORTERS:
-                importlib.import_module(exporter)
+            for name in _SLOW_IMPORTS:
+                importlib.import_module(name)
             modules.load_module(self.bundle.original)
 
     def settings(self, recipe: Recipe, tuned_batches: bool = False) -> Settings:
@@ -216,6 +217,13 @@ class Builder:
     def _eager(self, recipe: Recipe) -> Path:
         return [self.bundle.original, *self.folders(recipe)][len(self._cuts(recipe))]
 
+    def _unpruned(self, recipe: Recipe) -> list[Path]:
+        whole = replace(recipe.uncut(), downsampling=recipe.downsampling)
+        shares_graph = recipe.runtime == "onnxruntime" and "parts" not in recipe.options
+        if not shares_graph or not (recipe.pruning or recipe.recovery):
+            return []
+        return [self.folders(whole)[len(self._cuts(whole))]]
+
     def steps(self, recipe: Recipe) -> list[Step]:
         # Cuts come first: they need the module, and int8 ranges must be those of what is left.
         converting = BACKENDS[recipe.runtime].steps(recipe)
@@ -240,6 +248,7 @@ class Builder:
                 legacy=self.legacy(recipe),
                 fallback=self.artifact(recipe.fallback) if recipe.fallback else None,
                 scores=self.scores(recipe.first_stage()),
+                unpruned=next(iter(self._unpruned(recipe)), None),
             )
             build.copy_shared_files()
             step.function(build, *step.settings)

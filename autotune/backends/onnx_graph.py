@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+SCOPES = "pkg.torch.onnx.name_scopes"  # the modules that a node came from
 LARGE_TABLE = 100_000  # values; a smaller one is not worth any error
 
 

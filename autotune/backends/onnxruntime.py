@@ -1,7 +1,9 @@
 """ONNX Runtime: fp32, dynamic and static int8 and int4 weights on the CPU; CUDA and TensorRT."""
 
 import copy
+import traceback
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from autotune.backends import sparing
@@ -17,6 +19,7 @@ _OPSET_WITH_ATTENTION, _OPSET_WITH_CHANNEL_SCALES = 23, 13
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level
 _CALIBRATIONS = {"entropy": "Entropy", "percentile": "Percentile"}
 _QUANTIZER_OPTIONS = {"per-tensor", *_CALIBRATIONS}
+_REFIT_ERROR = 1e-4  # of an output's largest value
 _HISTOGRAM_ROWS = 32  # whose activations are all held at once
 
 
@@ -89,10 +92,17 @@ def export(build: Build) -> None:
 
     import torch
 
-    from autotune.backends import modules, onnx_graph
+    from autotune.backends import modules, onnx_graph, onnx_tokens
     from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
-    program = modules.export(build, modules.load_module(build.source))
+    module = modules.load_module(build.source)
+    if build.unpruned and build.unpruned.exists():
+        try:
+            _refit(build, module, build.unpruned)
+            return
+        except Exception:  # it only saves time
+            traceback.print_exc()
+    program = modules.export(build, module)
     attends = any("scaled_dot_product" in str(node.target) for node in program.graph.nodes)
     exported = torch.onnx.export(
         program,
@@ -102,7 +112,26 @@ def export(build: Build) -> None:
     )
     assert exported is not None
     onnx_graph.tidy_attention(exported.model)
+    onnx_tokens.drop_unread_tokens(exported.model)
     exported.save(build.target / MODEL_FILE, external_data=True)
+
+
+def _refit(build: Build, module: Any, unpruned: Path) -> None:
+    import onnx_ir
+    import torch
+
+    from autotune.backends import modules, onnx_refit
+    from autotune.runtime.onnxruntime_engine import MODEL_FILE, Engine
+
+    model = onnx_ir.load(unpruned / MODEL_FILE)
+    onnx_refit.refit(model, {name: each.numpy() for name, each in module.state_dict().items()})
+    onnx_ir.save(model, build.target / MODEL_FILE, external_data=f"{MODEL_FILE}.data")
+    found = Engine(build.target, Settings(), build.bundle.interface)(build.bundle.example_feed())
+    with torch.no_grad():
+        expected = module(*modules.example(build))
+    for ours, theirs in zip(map(torch.tensor, found), expected, strict=True):
+        tolerance = _REFIT_ERROR * float(theirs.float().abs().max())
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
 def fuse(build: Build) -> None:
@@ -273,11 +302,13 @@ def _save(model: Any, build: Build) -> None:
 
 
 def _spared_nodes(build: Build, model: Any, spared: float) -> list[str]:
+    from autotune.backends.onnx_graph import SCOPES
+
     layers = sparing.split(build.source, spared)[0] if spared else []
     weights = {f"{each}.weight" for each in layers}  # a folded BatchNorm leaves its own scope
 
     def is_spared(node: Any) -> bool:
-        scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "")
+        scopes = node.metadata_props.get(SCOPES, "")
         in_scope = any(repr(layer) in scopes for layer in layers)
         return in_scope or any(each and each.name in weights for each in node.inputs)
 

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -90,7 +90,7 @@ class Server:
         self._predict = self._model.predict
 
     def outputs(
-        self, part: Part, rows_per_call: int | None = None, span: range | None = None
+        self, part: Part, rows_per_call: int | None = None, span: Sequence[int] | None = None
     ) -> Outputs:
         predict = getattr(self._model, "scored_instead", None) or self._predict
         return part.collect(predict, rows_per_call or self._rows_per_call, span)

@@ -122,7 +122,7 @@ class Part:
         return as_argument({name: np.asarray(each[wrapped]) for name, each in self._rows.items()})
 
     def collect(
-        self, predict: Callable[[Any], Any], call_rows: int, span: range | None = None
+        self, predict: Callable[[Any], Any], call_rows: int, span: Sequence[int] | None = None
     ) -> Outputs:
         """The outputs of all rows, or of a `span` of them, asked for `call_rows` at a time."""
         span = span or range(len(self))
@@ -130,8 +130,8 @@ class Part:
         mask, following = (np.load(file) if file.exists() else None for file in files)
         call_rows = call_rows if following is None else min(call_rows, LANGUAGE_CALL_ROWS)
         pieces: dict[str, list[np.ndarray]] = {}
-        for start in span[::call_rows]:
-            rows = range(start, min(start + call_rows, span.stop))
+        for start in range(0, len(span), call_rows):
+            rows = span[start : start + call_rows]
             outputs = by_name(predict(self.inputs(rows)))
             if mask is not None:
                 outputs = {name: a[mask[rows, : a.shape[1]]] for name, a in outputs.items()}
