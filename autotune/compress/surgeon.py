@@ -59,9 +59,21 @@ def statistics(evidence: Evidence) -> tuple[torch.Tensor, torch.Tensor]:
 
 def rank(part: Part, evidence: Evidence, cost: float) -> Ranking:
     mean, covariance = statistics(evidence)
-    strengths, directions = torch.linalg.eigh(evidence.sensitivity.double())
-    metric = directions * (strengths.clamp(min=0) + RIDGE * strengths.mean()).sqrt()
-    weights = torch.einsum("oe,ocp->epc", metric, part.outgoing.double()).flatten(0, 1)
+    try:
+        order, damage = _eliminate(part, evidence.sensitivity, covariance.float())
+    except torch.linalg.LinAlgError:  # rounding, where nearly all channels are alike
+        order, damage = _eliminate(part, evidence.sensitivity, covariance)
+    return Ranking(order, damage, cost, mean.float(), covariance.float())
+
+
+def _eliminate(
+    part: Part, sensitivity: torch.Tensor, covariance: torch.Tensor
+) -> tuple[torch.Tensor, dict[int, float]]:
+    """In the precision of the covariance."""
+    sensitivity = sensitivity.to(covariance.dtype, copy=True)
+    sensitivity.diagonal().add_(RIDGE * sensitivity.diagonal().mean() + 1e-30)
+    metric = torch.linalg.cholesky(sensitivity)
+    weights = torch.einsum("oe,ocp->epc", metric, part.outgoing.to(metric)).flatten(0, 1)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
 
     left, order, damage = torch.arange(part.width), [], {part.width: 0.0}
@@ -78,7 +90,7 @@ def rank(part: Part, evidence: Evidence, cost: float) -> Ranking:
         damage[width] = damage[len(left)] + float(lost.square().sum())
         order.append(left[width:])
         left = left[:width]
-    return Ranking(torch.cat(order), damage, cost, mean.float(), covariance.float())
+    return torch.cat(order), damage
 
 
 def _move_to_end(rows: torch.Tensor, *tensors: torch.Tensor) -> None:

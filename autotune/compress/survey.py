@@ -11,7 +11,7 @@ from torch import nn
 
 from autotune.compress.parts import Feed, Part, hooked
 
-SAMPLES_A_BATCH = 1024
+SAMPLES_A_BATCH, BAND = 1024, 384
 SOFTENING = 2.0  # of class scores, so that the runners-up count too
 
 
@@ -63,15 +63,25 @@ class Evidence:
         if not effects.any():
             return
         chosen, scales = _sample(effects.square())
-        picked = gradients[chosen] * scales
-        self.sensitivity.addmm_(picked.T, picked)
+        _add_upper_products(self.sensitivity, gradients[chosen] * scales)
         # The root of the effect, or a few rows near a decision would outweigh all others.
         weights = effects if len(effects) == len(samples) else torch.ones(len(samples))
         chosen, scales = _sample(weights)
         picked = nn.functional.pad(samples[chosen].float(), (0, 1), value=1.0)
         picked *= scales * weights[chosen, None].sqrt()
         self._weights += torch.stack([picked[:, -1].square().sum(), picked[:, -1].pow(4).sum()])
-        self.moments.addmm_(picked.T, picked)
+        _add_upper_products(self.moments, picked)
+
+    def complete(self) -> None:
+        for upper in (self.moments, self.sensitivity):
+            upper.triu_().add_(upper.triu(1).T)
+
+
+def _add_upper_products(sums: torch.Tensor, samples: torch.Tensor) -> None:
+    """They are symmetric, so little more than half need working out."""
+    for start in range(0, len(sums), BAND):
+        band = slice(start, start + BAND)
+        sums[band, start:].addmm_(samples[:, band].T, samples[:, start:])
 
 
 def _by_position(values: torch.Tensor, layer: nn.Module, width: int) -> torch.Tensor:
@@ -99,6 +109,8 @@ def survey(
                 outputs = [each.float() for each in root(*feed) if each.requires_grad]
                 directions = [_direction(each.detach(), classes) for each in outputs]
                 torch.autograd.backward(outputs, directions)
+    for each in found:
+        each.complete()
     return found
 
 

@@ -252,11 +252,19 @@ def _write_probes(
         cropped = [each[:, : each.shape[1] * 3 // 4] for each in images[:2]]
         inputs = {name: stacked([*images[:2], *cropped])}
     count = len(inputs if isinstance(inputs, list) else next(iter(inputs.values())))
-    _write(part, inputs, None, np.arange(count), workload.source, original)
+    # Together, all texts would be padded to the longest.
+    call_rows = 1 if isinstance(inputs, list) else REFERENCE_CALL_ROWS
+    _write(part, inputs, None, np.arange(count), workload.source, original, call_rows)
 
 
 def _write(
-    part: Part, inputs: Inputs, labels: Any, units: np.ndarray, source: Source, original: Predictor
+    part: Part,
+    inputs: Inputs,
+    labels: Any,
+    units: np.ndarray,
+    source: Source,
+    original: Predictor,
+    call_rows: int = REFERENCE_CALL_ROWS,
 ) -> Truth:
     part.save_inputs(inputs)
     if source.per_token and isinstance(original.feeder, TextFeeder) and isinstance(inputs, list):
@@ -275,7 +283,7 @@ def _write(
         part.save_scored_tokens(scored, classes if is_language else None)
         labels, units = labels and classes[scored], np.repeat(units, scored.sum(axis=1))
     with as_input_error("The model fails on its data"):
-        reference = part.collect(original.scored_instead or original.predict, REFERENCE_CALL_ROWS)
+        reference = part.collect(original.scored_instead or original.predict, call_rows)
     if not all_finite(reference):
         raise InputError("The model fails on its data: some rows give NaN or infinity.")
     truth = Truth(reference, None if labels is None else np.asarray(labels), units)
