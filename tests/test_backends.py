@@ -7,10 +7,10 @@ import pickle
 import shutil
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +20,8 @@ from autotune import runtime, trial
 from autotune.backends import BACKENDS, adapt, cascades
 from autotune.cluster.fleet import Fleet
 from autotune.compress import balance, downsample, sparsity
+from autotune.measure import doubt
+from autotune.measure.quality import assess
 from autotune.measure.server import Server
 from autotune.recipe import Recipe, Round
 from autotune.runtime import inductor_engine, predictor
@@ -29,6 +31,7 @@ from autotune.storage import compressed_mb, folder_mb
 from autotune.trial import Shortcuts, run_trial
 from autotune.tuning.budget import Budget
 from autotune.tuning.gate import packaging, speed
+from autotune.tuning.gate.accuracy import Verdict
 from autotune.tuning.gate.examiner import Examiner
 from autotune.tuning.gate.ledger import Ledger
 from autotune.tuning.gate.schedule import Schedule
@@ -393,7 +396,7 @@ def test_short_of_time_the_gate_still_runs_a_variant_that_claims_to_be_exact(arr
     )
     for quantization, passes in (("none", True), ("dynamic", False)):
         claimed = replace(scored(1.0), recipe=Recipe("onnxruntime", quantization))
-        assert bool(examiner.walk([claimed], deadline=0).passed) == passes
+        assert bool(examiner.walk([claimed], finish_s=math.inf).passed) == passes
 
 
 @pytest.mark.alone
@@ -493,6 +496,17 @@ def test_a_twin_or_an_exact_variant_has_scores_for_rows_that_it_skipped(photos, 
         np.testing.assert_allclose(cascades.kept_scores(builder.scores(recipe)), served, atol=1e-4)
 
 
+def test_a_whole_classifier_is_scored_until_its_rows_are_too_sure_to_change(photos, monkeypatch):
+    monkeypatch.setattr(trial, "QUICK_S", 0)
+    monkeypatch.setattr(trial, "SAMPLE_ROWS", (8, 16))
+    monkeypatch.setattr(doubt, "BLOCK_ROWS", 16)
+    recipe, bundle = ORT(quantization="dynamic"), photos.builder.bundle
+    found = run_trial(photos, recipe)
+    assert 8 < found.scored_rows < len(bundle.search)
+    outputs = bundle.search.collect(load(photos, recipe).predict, 1)
+    assert found.quality.kept == assess(bundle.facts.scoring, bundle.search, outputs).kept
+
+
 @pytest.mark.parametrize(("tempered_ms", "both"), [(1.1, False), (1.5, True)])
 def test_a_cut_gives_way_to_its_tempered_twin_unless_that_is_slower(arrays, tempered_ms, both):
     plain = replace(scored(1.0), recipe=Recipe(pruning=0.5))
@@ -501,19 +515,29 @@ def test_a_cut_gives_way_to_its_tempered_twin_unless_that_is_slower(arrays, temp
     assert schedule.hopefuls([plain, twin], scored(9.0)) == [plain] * both + [twin]
 
 
-def test_a_late_walk_shortens_the_final_timing_but_not_a_p99(arrays):
-    entrants, facts = [scored(60.0), scored(6.0)], arrays.builder.bundle.facts
+@pytest.mark.parametrize(("pace", "judged"), [(1, 4), (2.5, 2)])
+def test_on_a_slowed_host_the_walk_leaves_time_to_finish(
+    arrays, tmp_path, monkeypatch, pace, judged
+):
+    now = [0.0]
+    for module in ("budget", "gate.examiner"):
+        monkeypatch.setattr(
+            f"autotune.tuning.{module}.time", SimpleNamespace(monotonic=lambda: now[0])
+        )
 
-    def stint(left_s, **limits):
-        schedule = Schedule(goal(**limits), facts, Budget(900, time.monotonic() - 900 + left_s))
-        return schedule.final_stint_for(entrants), schedule.final_stint
+    def judge(*_):
+        now[0] += 10 * pace
+        return Verdict("passed", "")
 
-    early, full = stint(200)
-    assert early == full
-    assert full.seconds > stint(40)[0].seconds > stint(0)[0].seconds > 0
-    assert stint(0)[0].max_seconds < full.max_seconds
-    late, full = stint(0, p99_ms=100)
-    assert (late.max_seconds, late.wanted_calls) == (full.max_seconds, full.wanted_calls)
+    monkeypatch.setattr(Examiner, "judge", judge)
+    monkeypatch.setattr(Schedule, "judging_s", lambda *_: 10)
+    schedule = Schedule(goal(), arrays.builder.bundle.facts, Budget(115, started=0))
+    examiner = Examiner(arrays, schedule, Ledger(tmp_path, "rows"), Fleet(arrays.builder.hardware))
+    finalists = [replace(scored(1.0, 0.1), recipe=ORT(spared=at / 10)) for at in range(4)]
+    walked = examiner.walk(finalists, finish_s=25)
+    assert (len(walked.passed), walked.pace) == (judged, pace)
+    assert schedule.budget.left_s >= 25 * pace
+    assert replace(schedule, goal=goal(p99_ms=9)).final_timing_s(finalists[0], pace) == math.inf
 
 
 @pytest.mark.parametrize(
@@ -527,7 +551,7 @@ def test_scoring_in_streams_gives_the_outputs_of_single_requests(text, recipe, m
     rows = text.builder.bundle.search
     with text.serve(recipe) as server:
         [served] = server.ask(Server.outputs, rows).values()
-        *_, (count, found) = trial._growing_samples(text, server, recipe, measurement(1))
+        *_, (count, found) = trial._Runner(text, server, recipe, measurement(1)).growing_samples()
         assert len(os.sched_getaffinity(server._process.pid)) == len(text.confines.cores)
     assert count == len(rows)
     np.testing.assert_allclose(found["output"], served, atol=1e-4)

@@ -251,9 +251,9 @@ def test_int8_that_changes_answers_is_hedged_with_a_precise_second_stage(bundle)
     assert hedge.recipe == replace(int8, escalation=0.1, fallback=bf16)
 
 
-def unsure(recipe, ms, step, rows):
+def unsure(recipe, ms, step, rows, drift=0.2):
     regrets = tuple(step * max(rows - at, 0) for at in range(100))
-    return Result(recipe, measurement(ms), replace(quality(0.99, 0.2), regrets=regrets))
+    return Result(recipe, measurement(ms), replace(quality(0.99, drift), regrets=regrets))
 
 
 def test_a_safe_cascade_passes_its_rows_to_a_model_as_safe(bundle):
@@ -266,14 +266,18 @@ def test_a_safe_cascade_passes_its_rows_to_a_model_as_safe(bundle):
     assert found == {(0.05, int8), (0.1, bf16)}
 
 
-@pytest.mark.parametrize(("smoothed_ms", "second"), [(1.05, "smoothed"), (1.5, "dynamic")])
+@pytest.mark.parametrize(("smoothed_ms", "second"), [(1.3, "smoothed"), (1.5, "dynamic")])
 def test_of_two_second_stages_as_fast_the_closer_to_the_original_is_taken(
     bundle, smoothed_ms, second
 ):
     dynamic, smoothed = Recipe("onnxruntime", "dynamic"), Recipe("onnxruntime", "smoothed")
     cut = unsure(replace(dynamic, pruning=0.5), 0.4, 0.001, 10)
-    results = [unsure(dynamic, 1.0, 0.0001, 5), unsure(smoothed, smoothed_ms, 0.0001, 1), cut]
-    results.append(unsure(smoothed.with_option("transformer"), smoothed_ms - 0.02, 0.0001, 1))
+    results = [unsure(dynamic, 1.0, 0, 0), cut]  # which few rows showed no fault of
+    for recipe, ms in (
+        (smoothed, smoothed_ms),
+        (smoothed.with_option("transformer"), smoothed_ms - 0.02),
+    ):
+        results.append(unsure(recipe, ms, 0.0001, 1, drift=0.1))
     ladders = Ladders([0, 0.5], [0], [0, 0.05, 0.1], recovery=False)
     proposals = Shrinker(ladders, goal(), bundle.facts, results).cascades()
     assert {each.recipe.fallback for each in proposals} == {Recipe("onnxruntime", second)}

@@ -3,7 +3,10 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.host.sandbox import Confines
+from autotune.measure.server import Measurement, Server
 from autotune.measure.timing import Stint, Timing, time_calls
+from autotune.measure.turns import ROUNDS, take_turns
 from autotune.measure.yardstick import Yardstick, slowdown
 from autotune.recipe import Recipe
 from autotune.tuning.study import Study
@@ -61,3 +64,29 @@ def test_a_trial_on_a_slowed_host_keeps_its_rank_and_its_measured_time(tmp_path)
     assert list(map(goal().cost, stored)) == [9, 4, 3]
     assert [each.figures()["latency_ms"] for each in stored] == [9, 4, 6]
     assert [each.figures().get("host_slowdown") for each in stored] == [None, 1, 2]
+
+
+class Player:
+    """A sandbox on a fake clock, whose calls take 10 ms."""
+
+    now, confines = 0.0, Confines()
+
+    def pause(self):
+        pass
+
+    def ask(self, method, argument, *_):
+        if method is Server.report:
+            return Measurement(Timing.of(argument, 1), 1, 1)
+        seconds = argument if method is Server.warm_up else argument.seconds
+        Player.now += seconds
+        return [10.0] * round(seconds * 100)
+
+
+@pytest.mark.parametrize(
+    ("end", "least_s", "most_s"), [(99, 10.3, 10.5), (6, 5.5, 6.01), (0, 2, 3)]
+)
+def test_turns_shorten_to_end_in_time(end, least_s, most_s):
+    Player.now = 0.0
+    turns = take_turns([Player(), Player()], Stint(4), end, lambda: Player.now)
+    assert least_s < Player.now < most_s
+    assert [len(each.rounds_ms_per_row) for each in turns] == [ROUNDS] * 2

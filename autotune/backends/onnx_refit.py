@@ -8,49 +8,60 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
+import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch import nn
 
 from autotune.backends.onnx_graph import SCOPES
 
 
-def refit(model: ir.Model, weights: Mapping[str, np.ndarray]) -> None:
-    """`weights` is the module's state, by name."""
-    graph = model.graph
-    for name, stored in graph.initializers.items():
-        if name in weights:
-            _store(stored, weights[name])
-    for node in list(graph):
-        layer = _layer(node)
-        if (constant := weights.get(f"{layer}.value")) is not None:  # see layers.Constant
-            value = ir.val(f"{node.name}.removed", const_value=ir.tensor(constant))
-            graph.register_initializer(value)
-            node.outputs[0].replace_all_uses_with(value)
-        elif (matrix := weights.get(f"{layer}.weight")) is not None and _is_linear(node):
-            _store(node.inputs[1], np.ascontiguousarray(matrix.T))  # which lost its name
+@torch.no_grad()
+def refit(model: ir.Model, module: nn.Module) -> None:
+    graph, state, layers = model.graph, module.state_dict(), dict(module.named_modules())
+
+    def stored(name: str, tensor: torch.Tensor) -> Any:
+        if name not in graph.initializers:
+            graph.initializers.add(ir.val(name, const_value=ir.tensor(0.0)))
+        value, array = graph.initializers[name], ir.tensor(tensor.contiguous().numpy(), name=name)
+        value.const_value, value.shape, value.dtype = array, array.shape, array.dtype
+        return value
+
+    for name in graph.initializers.keys() & state.keys():
+        stored(name, state[name])
+    for node in graph:
+        scopes = ast.literal_eval(node.metadata_props.get(SCOPES, "[]"))  # the last is its own name
+        layer = scopes[-2] if len(scopes) > 1 else ""
+        if (removed := f"{layer}.value") in state:  # see layers.Constant
+            node.outputs[0].replace_all_uses_with(stored(removed, state[removed]))
+        elif layer in layers:
+            weights = _weights(node, layer, layers)
+            node.resize_inputs(max(len(node.inputs), 1 + len(weights)))
+            for at, named in enumerate(weights.items(), 1):
+                node.replace_input_with(at, stored(*named))
     RemoveUnusedNodesPass()(model)
-    for node in graph:
-        if node.op_type == "Attention":
-            _recount_heads(node)
-    for node in graph:
-        for value in node.outputs:
-            if value.shape and not value.is_graph_output():  # a session works the widths out anew
-                value.shape = ir.Shape([None if isinstance(e, int) else e for e in value.shape])
+    for node in [each for each in graph if each.op_type == "Attention"]:
+        _recount_heads(node)
+    for value in (each for node in graph for each in node.outputs):
+        if value.shape and not value.is_graph_output():  # a session works the widths out anew
+            value.shape = ir.Shape([None if isinstance(e, int) else e for e in value.shape])
 
 
-def _layer(node: Any) -> str | None:
-    """The innermost module that it came from."""
-    scopes = ast.literal_eval(node.metadata_props.get(SCOPES, "[]"))
-    return scopes[-2] if len(scopes) > 1 else None
-
-
-def _is_linear(node: Any) -> bool:
-    return bool(node.op_type == "MatMul" and node.inputs[1].is_initializer())
-
-
-def _store(stored: Any, array: np.ndarray) -> None:
-    stored.const_value, stored.shape = ir.tensor(array, name=stored.name), ir.Shape(array.shape)
+def _weights(node: Any, name: str, layers: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Its inputs after the first. The exporter renames, folds and merges them, so names won't do."""
+    layer, kind = layers[name], node.op_type
+    if kind == "Conv" and isinstance(layer, nn.BatchNorm2d):
+        name = node.inputs[1].name.removesuffix(".weight")
+        statistics = layer.running_mean, layer.running_var, layer.eps, layer.weight, layer.bias
+        folded = nn.utils.fuse_conv_bn_weights(layers[name].weight, layers[name].bias, *statistics)
+        return dict(zip((f"{name}.weight", f"{name}.folded_bias"), folded, strict=True))
+    if kind == "MatMul" and isinstance(layer, nn.Linear):
+        return {f"{name}.transposed": layer.weight.T}
+    if kind == "Add" and isinstance(layer, nn.Linear):
+        return {f"{name}.bias": layer.bias}
+    if kind in ("Gemm", "Conv", "LayerNormalization"):
+        return dict(layer.named_parameters(name, recurse=False))
+    return {}
 
 
 def _recount_heads(node: Any) -> None:

@@ -124,7 +124,7 @@ def _refit(build: Build, module: Any, unpruned: Path) -> None:
     from autotune.runtime.onnxruntime_engine import MODEL_FILE, Engine
 
     model = onnx_ir.load(unpruned / MODEL_FILE)
-    onnx_refit.refit(model, {name: each.numpy() for name, each in module.state_dict().items()})
+    onnx_refit.refit(model, module)
     onnx_ir.save(model, build.target / MODEL_FILE, external_data=f"{MODEL_FILE}.data")
     found = Engine(build.target, Settings(), build.bundle.interface)(build.bundle.example_feed())
     with torch.no_grad():

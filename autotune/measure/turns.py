@@ -1,7 +1,8 @@
 """Times several models in turns, so that the machine's moods fall on all alike."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from autotune.measure.timing import Stint
 
 ROUNDS = 12
 WARM_UP_SHARE = 0.3
+LEAST_SHARE = 0.25  # of a stint, however late it is
 GOLDEN_STEP = 0.618  # spreads the rounds over the requests
 
 
@@ -29,23 +31,34 @@ def expected_seconds(each: Stint, call_s: float) -> float:
     return timed_s + 1.5 * each.seconds * WARM_UP_SHARE + (ROUNDS + 1) * call_s
 
 
-def take_turns(servers: Sequence[Sandbox], each: Stint) -> list[Turns]:
-    """Every model's stint is spread over the rounds, after a warm-up."""
-    turn = Stint(
-        each.seconds / ROUNDS, math.ceil(each.wanted_calls / ROUNDS), each.max_seconds / ROUNDS
-    )
+def take_turns(
+    servers: Sequence[Sandbox],
+    each: Stint,
+    end: float = math.inf,
+    clock: Callable[[], float] = time.monotonic,
+) -> list[Turns]:
+    """Every model's stint is spread over the rounds, after a warm-up. They shorten to meet the `end`."""
+
+    def affordable(full_s: float) -> float:
+        return min(max((end - clock()) / full_s, LEAST_SHARE), 1)
+
     rounds: list[list[list[float]]] = [[] for _ in servers]
     with lock.exclusive(min(server.confines.deadline for server in servers)):
         for server in servers:
             server.pause()
+        share = affordable(len(servers) * expected_seconds(each, 0))
         for server in servers:
-            server.ask(Server.warm_up, each.seconds * WARM_UP_SHARE)
+            server.ask(Server.warm_up, share * each.seconds * WARM_UP_SHARE)
             server.pause()
         for number in range(ROUNDS):
+            started, part = clock(), share / ROUNDS
+            calls = math.ceil(each.wanted_calls / ROUNDS)
+            turn = Stint(part * each.seconds, calls, part * each.max_seconds)
             for index in np.roll(np.arange(len(servers)), number).tolist():
                 position = number * GOLDEN_STEP % 1
                 rounds[index].append(servers[index].ask(Server.time, turn, position))
                 servers[index].pause()  # idle thread pools spin, which would slow the next in turn
+            share = affordable((clock() - started) / share * max(ROUNDS - number - 1, 1))
     results = []
     for server, turns in zip(servers, rounds, strict=True):
         measurement = server.ask(Server.report, [ms for calls_ms in turns for ms in calls_ms])

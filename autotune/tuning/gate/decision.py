@@ -93,9 +93,7 @@ class Gate:
         self._say("choosing finalists")
         finalists = examiner.choose_finalists(results, self._original)
         self._say(f"checking {counted(len(finalists), 'finalist')} on the holdout")
-        walked = examiner.walk(
-            finalists, schedule.budget.deadline - schedule.finish_s(finalists, self._original)
-        )
+        walked = examiner.walk(finalists, schedule.finish_s(finalists, self._original))
         for each in finalists:
             if verdict := walked.verdicts.get(examiner.entrant(each.recipe)):
                 decision.findings[str(each.recipe)] = verdict.reason
@@ -117,10 +115,8 @@ class Gate:
         entrants = dict.fromkeys([original, *([standing] if standing else []), *passed, *undecided])
         # On the holdout, since a cascade's speed on the rows that set its rule could flatter it.
         holdout = examiner.bench.builder.bundle.holdout
-        # The original stands in for a champion, which is no slower.
-        known = {each.recipe: each for each in finalists}
-        stint = schedule.final_stint_for([known.get(e.recipe, self._original) for e in entrants])
-        raced = examiner.race(list(entrants), stint, holdout)
+        within_s = schedule.final_timing_s([self._original, *finalists][-1], walked.pace)
+        raced = examiner.race(list(entrants), schedule.final_stint, holdout, within_s)
         if original not in raced:
             raise SandboxError("error", "the original did not load")
         decision.original = raced[original].measurement

@@ -1,5 +1,6 @@
 """Runs the gate's checks on real processes."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -65,21 +66,30 @@ class Examiner:
         others += [each for each in chosen if each not in tied and each not in others]
         return schedule.finalists([*retimed, *others], original, schedule.budget.left_s)
 
-    def walk(self, finalists: Sequence[Scored], deadline: float) -> Walk[Entrant]:
+    def walk(self, finalists: Sequence[Scored], finish_s: float) -> Walk[Entrant]:
+        """It leaves `finish_s` of the budget, and more if the host has slowed since the trials."""
         schedule = self.schedule
+        spent_s = expected_s = 0.0
         lossy = {self.entrant(each.recipe): each for each in finalists if not each.quality.exact}
 
+        def pace() -> float:
+            return max(1, spent_s / expected_s) if expected_s else 1
+
         def fits(finalist: Scored, later_s: float = 0.0) -> bool:
-            spare_s = deadline - time.monotonic() - later_s
+            spare_s = schedule.budget.left_s / pace() - finish_s - later_s
             known = self.ledger.verdict(self._key(self.entrant(finalist.recipe)))
             return known is not None or schedule.judging_s(finalist) <= 1.5 * spare_s
 
         def judge(entrant: Entrant) -> Verdict:
+            nonlocal spent_s, expected_s
             # With time for only one of two, it goes to the last and fastest.
             last = lossy[entrant] is finalists[-1]
-            if fits(lossy[entrant], 0 if last else schedule.judging_s(finalists[-1])):
-                return self.judge(entrant)
-            return Verdict("failed", "the budget left no time to check it")
+            if not fits(lossy[entrant], 0 if last else schedule.judging_s(finalists[-1])):
+                return Verdict("failed", "the budget left no time to check it")
+            started, verdict = time.monotonic(), self.judge(entrant)
+            spent_s += time.monotonic() - started
+            expected_s += schedule.judging_s(lossy[entrant])
+            return verdict
 
         if walking := list(lossy) or [self.entrant(each.recipe) for each in finalists]:
             self.ledger.note_walk(list(map(self._key, walking)))
@@ -89,6 +99,7 @@ class Examiner:
             verdict = self.judge(entrant) if fits(exact) else self._judge_equality(entrant)
             walked.verdicts[entrant] = verdict
             walked.passed += [entrant] if verdict.status == "passed" else []
+        walked.pace = pace()
         return walked
 
     def judge(self, entrant: Entrant) -> Verdict:
@@ -110,10 +121,10 @@ class Examiner:
         return verdict
 
     def race(
-        self, entrants: Sequence[Entrant], stint: Stint, rows: Part
+        self, entrants: Sequence[Entrant], stint: Stint, rows: Part, within_s: float = math.inf
     ) -> Mapping[Entrant, Turns]:
         """Leaves out any that does not load."""
-        raced = self._run(procedures.race, entrants, entrants, stint, rows)
+        raced = self._run(procedures.race, entrants, entrants, stint, rows, within_s)
         return {entrants[at]: turns for at, turns in raced.items()}
 
     def package(self, entrant: Entrant, path: Path, error_limits: dict[str, float]) -> str | None:

@@ -1,6 +1,7 @@
 """The gate's work on processes, each of which runs whole on one machine of the fleet."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -53,8 +54,11 @@ def judge_equality(bench: Bench, recipe: Recipe) -> Verdict:
     return Verdict("failed", "the budget left no time to check it")
 
 
-def race(bench: Bench, entrants: Sequence[Entrant], stint: Stint, rows: Part) -> dict[int, Turns]:
+def race(
+    bench: Bench, entrants: Sequence[Entrant], stint: Stint, rows: Part, within_s: float
+) -> dict[int, Turns]:
     """By each entrant's place in the list. Leaves out any that does not load."""
+    end = time.monotonic() + within_s
     with contextlib.ExitStack() as stack:
         servers = {}
         for at, entrant in enumerate(entrants):
@@ -62,7 +66,7 @@ def race(bench: Bench, entrants: Sequence[Entrant], stint: Stint, rows: Part) ->
                 servers[at] = stack.enter_context(bench.serve(entrant.recipe, entrant.load, rows))
                 servers[at].pause()
         with lock.exclusive(bench.confines.deadline):
-            turns = take_turns(list(servers.values()), stint) if servers else []
+            turns = take_turns(list(servers.values()), stint, end) if servers else []
             raced = dict(zip(servers, turns, strict=True))
             # A registered version runs its own release's code, which may not tell its stages.
             for at in [each for each in raced if not entrants[each].package]:

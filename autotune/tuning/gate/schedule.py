@@ -25,7 +25,6 @@ MARGIN = 1.15
 CASCADE_MARGIN = 1.25  # it passes on more of the holdout's rows, if those are harder
 # A gate that ends late leaves only the original, and a shared host can slow down at any time.
 SLACK_SHARE, MOST_SLACK_S = 0.02, 60
-LEAST_TURNS_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -41,14 +40,10 @@ class Schedule:
             return Stint(seconds, CALLS_FOR_P99, max(2 * seconds, P99_SHARE * self.budget.seconds))
         return Stint(seconds, CALLS_FOR_P95, 2 * seconds)
 
-    def final_stint_for(self, entrants: Sequence[Scored]) -> Stint:
-        """Shortened where the walk ran late, but not below the calls that a p99 needs."""
-        stint, loading_s = self.final_stint, sum(map(_load_s, entrants))
-        spare_s = self.budget.left_s - self.publish_s(entrants[-1]) - loading_s
-        share = spare_s / (self._turns_s(entrants, stint) - loading_s)
-        share = min(max(share, LEAST_TURNS_SHARE), 1)
-        most_s = stint.max_seconds * (1 if self.goal.limits.p99_ms else share)
-        return replace(stint, seconds=share * stint.seconds, max_seconds=most_s)
+    def final_timing_s(self, winner: Scored, pace: float) -> float:
+        """What is left for it, on a host that takes `pace` times as long. A p99 needs all its calls."""
+        spare_s = self.budget.left_s - pace * self.publish_s(winner)
+        return math.inf if self.goal.limits.p99_ms else spare_s
 
     @property
     def run_off_stint(self) -> Stint:

@@ -14,6 +14,7 @@ class Walk(Generic[Finalist]):
     verdicts: dict[Finalist, Verdict] = field(default_factory=dict)
     passed: list[Finalist] = field(default_factory=list)
     undecided: list[Finalist] = field(default_factory=list)
+    pace: float = 1.0  # how many times longer than expected it took
 
 
 def walk(finalists: Iterable[Finalist], judge: Callable[[Finalist], Verdict]) -> Walk[Finalist]:
