@@ -28,7 +28,7 @@ from autotune.runtime import inductor_engine, predictor
 from autotune.runtime.cuda import padded_length
 from autotune.runtime.predictor import Predictor
 from autotune.storage import compressed_mb, folder_mb
-from autotune.trial import Shortcuts, run_trial
+from autotune.trial import Scored, Shortcuts, run_trial
 from autotune.tuning.budget import Budget
 from autotune.tuning.gate import packaging, speed
 from autotune.tuning.gate.accuracy import Verdict
@@ -39,7 +39,7 @@ from autotune.workload.metrics import drift
 from tests import contract
 from tests.conftest import bench_for
 from tests.contract import load
-from tests.figures import goal, measurement, scored
+from tests.figures import goal, measurement, quality, scored
 
 ON_CPU = [name for name in BACKENDS if name != "inductor"]  # whose builds are slow, and so fewer
 TECHNIQUES = {
@@ -396,7 +396,7 @@ def test_short_of_time_the_gate_still_runs_a_variant_that_claims_to_be_exact(arr
     )
     for quantization, passes in (("none", True), ("dynamic", False)):
         claimed = replace(scored(1.0), recipe=Recipe("onnxruntime", quantization))
-        assert bool(examiner.walk([claimed], finish_s=math.inf).passed) == passes
+        assert bool(examiner.walk([claimed], scored(1e9)).passed) == passes
 
 
 @pytest.mark.alone
@@ -515,7 +515,7 @@ def test_a_cut_gives_way_to_its_tempered_twin_unless_that_is_slower(arrays, temp
     assert schedule.hopefuls([plain, twin], scored(9.0)) == [plain] * both + [twin]
 
 
-@pytest.mark.parametrize(("pace", "judged"), [(1, 4), (2.5, 2)])
+@pytest.mark.parametrize(("pace", "judged"), [(1, [0, 1, 2, 3]), (2.5, [0, 2])])
 def test_on_a_slowed_host_the_walk_leaves_time_to_finish(
     arrays, tmp_path, monkeypatch, pace, judged
 ):
@@ -531,11 +531,16 @@ def test_on_a_slowed_host_the_walk_leaves_time_to_finish(
 
     monkeypatch.setattr(Examiner, "judge", judge)
     monkeypatch.setattr(Schedule, "judging_s", lambda *_: 10)
+    monkeypatch.setattr(Schedule, "finish_s", lambda *_: 25)
     schedule = Schedule(goal(), arrays.builder.bundle.facts, Budget(115, started=0))
     examiner = Examiner(arrays, schedule, Ledger(tmp_path, "rows"), Fleet(arrays.builder.hardware))
-    finalists = [replace(scored(1.0, 0.1), recipe=ORT(spared=at / 10)) for at in range(4)]
-    walked = examiner.walk(finalists, finish_s=25)
-    assert (len(walked.passed), walked.pace) == (judged, pace)
+    finalists = [
+        Scored(ORT(spared=at / 10), measurement(ms), replace(quality(1, 0.1), regrets=(regret,)))
+        for at, (ms, regret) in enumerate([(16, 0), (14, 0.001), (9, 0.002), (8, 0.012)])
+    ]
+    walked = examiner.walk(finalists, scored(60.0))
+    assert [each.recipe for each in walked.passed] == [finalists[at].recipe for at in judged]
+    assert walked.pace == pace
     assert schedule.budget.left_s >= 25 * pace
     assert replace(schedule, goal=goal(p99_ms=9)).final_timing_s(finalists[0], pace) == math.inf
 

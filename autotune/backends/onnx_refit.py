@@ -24,7 +24,7 @@ def refit(model: ir.Model, module: nn.Module) -> None:
         if name not in graph.initializers:
             graph.initializers.add(ir.val(name, const_value=ir.tensor(0.0)))
         value, array = graph.initializers[name], ir.tensor(tensor.contiguous().numpy(), name=name)
-        value.const_value, value.shape, value.dtype = array, array.shape, array.dtype
+        value.const_value, value.shape, value.dtype = array, ir.Shape(tensor.shape), array.dtype
         return value
 
     for name in graph.initializers.keys() & state.keys():
@@ -52,7 +52,7 @@ def _weights(node: Any, name: str, layers: Mapping[str, Any]) -> dict[str, torch
     layer, kind = layers[name], node.op_type
     if kind == "Conv" and isinstance(layer, nn.BatchNorm2d):
         name = node.inputs[1].name.removesuffix(".weight")
-        statistics = layer.running_mean, layer.running_var, layer.eps, layer.weight, layer.bias
+        statistics: Any = layer.running_mean, layer.running_var, layer.eps, layer.weight, layer.bias
         folded = nn.utils.fuse_conv_bn_weights(layers[name].weight, layers[name].bias, *statistics)
         return dict(zip((f"{name}.weight", f"{name}.folded_bias"), folded, strict=True))
     if kind == "MatMul" and isinstance(layer, nn.Linear):

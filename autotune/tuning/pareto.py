@@ -62,7 +62,7 @@ def finalists(
             del chain[gains.index(min(gains))]
         elif len(lossy) > most:
             # A finalist's gain counts only if it passes and the next one does not.
-            passing = [*(math.exp(-e.quality.risk / max(allowed_loss, 1e-6)) for e in chain), 0.0]
+            passing = [*(chance_to_pass(each, allowed_loss) for each in chain), 0.0]
             worth = {
                 at: (passing[at] - passing[at + 1] + SURPRISE) * math.log(gains[at]) for at in lossy
             }
@@ -70,6 +70,11 @@ def finalists(
         else:
             break
     return chain
+
+
+def chance_to_pass(result: Scored, allowed_loss: float) -> float:
+    """A rough guess, which only shares out the gate's time."""
+    return math.exp(-result.quality.risk / max(allowed_loss, 1e-6))
 
 
 def near_ties(results: Sequence[Scored], cost: Callable[[Scored], float]) -> list[Scored]:

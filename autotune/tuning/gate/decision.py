@@ -93,7 +93,7 @@ class Gate:
         self._say("choosing finalists")
         finalists = examiner.choose_finalists(results, self._original)
         self._say(f"checking {counted(len(finalists), 'finalist')} on the holdout")
-        walked = examiner.walk(finalists, schedule.finish_s(finalists, self._original))
+        walked = examiner.walk(finalists, self._original)
         for each in finalists:
             if verdict := walked.verdicts.get(examiner.entrant(each.recipe)):
                 decision.findings[str(each.recipe)] = verdict.reason

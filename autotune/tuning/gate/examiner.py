@@ -13,7 +13,7 @@ from autotune.bench import Bench
 from autotune.cluster.fleet import Fleet
 from autotune.host.sandbox import SandboxError
 from autotune.measure.timing import Stint
-from autotune.measure.turns import Turns
+from autotune.measure.turns import LEAST_SHARE, Turns
 from autotune.recipe import Recipe
 from autotune.storage import digest, folder_digest
 from autotune.trial import Scored
@@ -25,6 +25,7 @@ from autotune.tuning.gate.schedule import Schedule
 from autotune.tuning.gate.walk import Walk, walk
 from autotune.workload.bundle import Part
 
+FIRST_TRY = 1.5  # times the spare time, while running late would lose nothing
 _content = cache(folder_digest)
 
 
@@ -66,9 +67,10 @@ class Examiner:
         others += [each for each in chosen if each not in tied and each not in others]
         return schedule.finalists([*retimed, *others], original, schedule.budget.left_s)
 
-    def walk(self, finalists: Sequence[Scored], finish_s: float) -> Walk[Entrant]:
-        """It leaves `finish_s` of the budget, and more if the host has slowed since the trials."""
-        schedule = self.schedule
+    def walk(self, finalists: Sequence[Scored], original: Scored) -> Walk[Entrant]:
+        """It leaves the least time that a promotion takes, at the pace that the host now has."""
+        schedule, latest = self.schedule, original
+        finish_s = schedule.finish_s(finalists, original, LEAST_SHARE)
         spent_s = expected_s = 0.0
         lossy = {self.entrant(each.recipe): each for each in finalists if not each.quality.exact}
 
@@ -78,17 +80,20 @@ class Examiner:
         def fits(finalist: Scored, later_s: float = 0.0) -> bool:
             spare_s = schedule.budget.left_s / pace() - finish_s - later_s
             known = self.ledger.verdict(self._key(self.entrant(finalist.recipe)))
-            return known is not None or schedule.judging_s(finalist) <= 1.5 * spare_s
+            daring = FIRST_TRY if latest is original else 1
+            return known is not None or schedule.judging_s(finalist) <= daring * spare_s
 
         def judge(entrant: Entrant) -> Verdict:
-            nonlocal spent_s, expected_s
-            # With time for only one of two, it goes to the last and fastest.
-            last = lossy[entrant] is finalists[-1]
-            if not fits(lossy[entrant], 0 if last else schedule.judging_s(finalists[-1])):
+            nonlocal spent_s, expected_s, latest
+            # With time for only one of those that are left, it goes to the one that promises most.
+            left = filter(fits, finalists[finalists.index(finalist := lossy[entrant]) :])
+            rival = max(left, key=lambda each: schedule.promise(each, latest), default=finalist)
+            if not fits(finalist, 0 if rival is finalist else schedule.judging_s(rival)):
                 return Verdict("failed", "the budget left no time to check it")
             started, verdict = time.monotonic(), self.judge(entrant)
             spent_s += time.monotonic() - started
-            expected_s += schedule.judging_s(lossy[entrant])
+            expected_s += schedule.judging_s(finalist)
+            latest = finalist  # passed or not, since no verdict may steer the order
             return verdict
 
         if walking := list(lossy) or [self.entrant(each.recipe) for each in finalists]:

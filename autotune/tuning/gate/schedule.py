@@ -113,10 +113,15 @@ class Schedule:
         outputs_s *= CASCADE_MARGIN if finalist.recipe.fallback else 1
         return _load_s(finalist) + bound_s + MARGIN * outputs_s
 
-    def finish_s(self, finalists: Sequence[Scored], original: Scored) -> float:
-        """The final timing, then the package, its check and the registry."""
+    def finish_s(self, finalists: Sequence[Scored], original: Scored, share: float = 1) -> float:
+        """That `share` of the final timing, then the package, its check and the registry."""
         raced = [original, *finalists[-FINAL_PLACES:]] if finalists else []
-        return self._turns_s(raced, self.final_stint) + self.publish_s([original, *finalists][-1])
+        turns_s = self._turns_s(raced, self.final_stint, 1 if self.goal.limits.p99_ms else share)
+        return turns_s + self.publish_s([original, *finalists][-1])
+
+    def promise(self, finalist: Scored, to_beat: Scored) -> float:
+        gain = math.log(self.cost(to_beat) / self.cost(finalist))
+        return gain * pareto.chance_to_pass(finalist, self.goal.allowed_loss)
 
     def publish_s(self, winner: Scored) -> float:
         probes_s = 6 * self.facts.rows["probes"] / winner.measurement.timing.rows_per_s
@@ -124,9 +129,10 @@ class Schedule:
         slack_s = min(SLACK_SHARE * self.budget.seconds, MOST_SLACK_S)
         return MLFLOW_S + 2 * _load_s(winner) + probes_s + copying_s + slack_s
 
-    def _turns_s(self, entrants: Sequence[Scored], stint: Stint) -> float:
+    def _turns_s(self, entrants: Sequence[Scored], stint: Stint, share: float = 1) -> float:
         return sum(
-            _load_s(each) + MARGIN * expected_seconds(stint, each.measurement.timing.mean_ms / 1000)
+            _load_s(each)
+            + share * MARGIN * expected_seconds(stint, each.measurement.timing.mean_ms / 1000)
             for each in entrants
         )
 
