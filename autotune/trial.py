@@ -164,8 +164,9 @@ def _score(
     relatives = [kept_scores(bench.builder.scores(each)) for each in shortcuts.relatives]
     runner, reference = _Runner(bench, server, recipe, measurement), rows.truth().reference
     outrun = measurement.timing.ms_per_row > shortcuts.outrun_ms
-    # A cut's rule is fitted on all of its scores.
+    # A cut's rule is fitted on all of its scores, and another order would give rows other batch mates.
     by_doubt = bundle.facts.can_cascade and not (recipe.is_cut or recipe.fallback or outrun)
+    by_doubt &= recipe.numerics().batch_size == 1
     by_doubt &= scoring.for_rows(rows.truth()).metric in doubt.BY_DECISIONS
     for stop, outputs in runner.growing_samples():
         if (scores := _twins_scores(relatives, outputs[scoring.output])) is not None:
