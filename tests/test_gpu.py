@@ -46,6 +46,13 @@ RECIPES = [
         for each in ("fp8", "dynamic", "int4")
     ),
 ]
+SLICED = """import torch
+class Sliced(torch.nn.Sequential):
+    def forward(self, image):
+        return super().forward(image.flatten(1).repeat(1, 2).view(len(image), 2, -1)[:, 0, :64])
+def model():
+    return Sliced(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 3))
+"""
 GREEDY = """import torch, shapes
 class Greedy(shapes.Net):
     def forward(self, image):
@@ -75,6 +82,8 @@ def test_every_launch_serves_the_originals_outputs(request, workload, asked, dri
     answers = [adapt(each, hardware, facts) for each in launches]
     if not (recipes := {each for each in answers if isinstance(each, Recipe)}):
         pytest.skip(answers[0])
+    if workload == "arrays" and drifts == QUANTIZED:  # whose linear layers are too few to show
+        drifts = ROUNDED[0], QUANTIZED[1]
     for recipe in recipes:
         contract.check_outputs(bench, recipe, *drifts)
         if workload == "arrays":
@@ -105,6 +114,18 @@ def test_two_of_four_kernels_compute_what_the_zeroed_layer_does(arrays):
     dense = load_module(arrays.builder.artifact(recipe)).cuda()
     _, expected = dense(*to_tensors(list(rows.inputs(range(8)).values()), "cuda"))
     np.testing.assert_allclose(found, expected.float().numpy(force=True), atol=0.05)
+
+
+def test_two_of_four_kernels_read_a_slice_of_the_tokens(project):
+    (project.folder / "sliced.py").write_text(SLICED)
+    project.configure(model="sliced.py:model", metric="agreement")
+    bench = bench_for(project.prepare(device="cuda"), "cuda")
+    recipe = Recipe(precision="fp16", options=("two-of-four",))
+    if isinstance(reason := adapt(recipe, bench.builder.hardware, bench.builder.bundle.facts), str):
+        pytest.skip(reason)
+    model, rows = contract.load(bench, recipe), project.images[:16]
+    singly = np.concatenate([model.predict(row[None]) for row in rows])
+    np.testing.assert_allclose(model.predict(rows), singly, atol=0.01)
 
 
 def test_a_branch_on_a_value_is_not_captured(project):

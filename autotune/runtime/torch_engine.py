@@ -59,6 +59,8 @@ class Engine:
             if isinstance(layer, torch.nn.Linear) and getattr(layer, "two_of_four", False):
                 packed = torch.sparse.to_sparse_semi_structured(layer.weight.detach())
                 layer.weight = torch.nn.Parameter(packed, requires_grad=False)
+                # Its kernel ignores strides, and so misreads a slice such as `tokens[:, 0]`.
+                layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
                 # Its products come transposed, which `view` and fused attention refuse.
                 layer.register_forward_hook(lambda _, __, output: output.contiguous())
         return torch.compile(module, dynamic=True) if "compiled" in settings.options else module
