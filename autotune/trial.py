@@ -162,12 +162,12 @@ def _score(
     if (scores := bench.builder.replayed_scores(recipe)) is not None:
         return server.call(assess, scoring, rows, {scoring.output: scores}), count
     relatives = [kept_scores(bench.builder.scores(each)) for each in shortcuts.relatives]
-    runner, reference = _Runner(bench, server, recipe, measurement), rows.truth().reference
+    runner, truth = _Runner(bench, server, recipe, measurement), rows.truth()
     outrun = measurement.timing.ms_per_row > shortcuts.outrun_ms
     # A cut's rule is fitted on all of its scores, and another order would give rows other batch mates.
     by_doubt = bundle.facts.can_cascade and not (recipe.is_cut or recipe.fallback or outrun)
     by_doubt &= recipe.numerics().batch_size == 1
-    by_doubt &= scoring.for_rows(rows.truth()).metric in doubt.BY_DECISIONS
+    by_doubt &= scoring.for_rows(truth).metric in doubt.BY_DECISIONS
     for stop, outputs in runner.growing_samples():
         if (scores := _twins_scores(relatives, outputs[scoring.output])) is not None:
             quality = server.call(assess, scoring, rows, outputs := {scoring.output: scores})
@@ -181,13 +181,13 @@ def _score(
             if quality.kept < hopeless_kept and server.call(most_kept, *sample) < hopeless_kept:
                 break
         if by_doubt and not quality.exact and quality.kept >= hopeless_kept:
-            known = reference[scoring.output], outputs[scoring.output]
+            known = truth.reference[scoring.output], outputs[scoring.output]
             scores, stop = doubt.unsure_first(scoring, *known, runner.scores)
             quality = server.call(assess, scoring, rows, outputs := {scoring.output: scores})
             break
     if bundle.facts.can_cascade and recipe == recipe.first_stage():
         if quality.exact and stop < count:
-            outputs = reference
+            outputs = truth.reference
         if len(outputs[scoring.output]) == count and (folder := bench.builder.scores(recipe)):
             keep_scores(folder, outputs[scoring.output])
     return quality, stop

@@ -59,10 +59,8 @@ def _is_by_token(node: Any, length: Any) -> bool:
         return False
     if node.op_type == "MatMul":
         return _rank(node.inputs[1]) == 2
-    is_norm = node.op_type == "LayerNormalization" and node.attributes.get_int("axis", -1) in (
-        -1,
-        2,
-    )
+    on_last_axis = node.attributes.get_int("axis", -1) in (-1, 2)
+    is_norm = node.op_type == "LayerNormalization" and on_last_axis
     return (is_norm or node.op_type in _BY_ELEMENT) and all(
         _has_tokens(each, length) or _rank(each) in (0, 1) for each in filter(None, node.inputs)
     )

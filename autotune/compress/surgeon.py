@@ -59,11 +59,12 @@ def statistics(evidence: Evidence) -> tuple[torch.Tensor, torch.Tensor]:
 
 def rank(part: Part, evidence: Evidence, cost: float) -> Ranking:
     mean, covariance = statistics(evidence)
+    single = covariance.float()
     try:
-        order, damage = _eliminate(part, evidence.sensitivity, covariance.float())
+        order, damage = _eliminate(part, evidence.sensitivity, single)
     except torch.linalg.LinAlgError:  # rounding, where nearly all channels are alike
         order, damage = _eliminate(part, evidence.sensitivity, covariance)
-    return Ranking(order, damage, cost, mean.float(), covariance.float())
+    return Ranking(order, damage, cost, mean.float(), single)
 
 
 def _eliminate(
