@@ -13,7 +13,9 @@ import torch
 from autotune.backends import modules, onnx_refit, onnx_tokens
 from autotune.recipe import Recipe, Round
 from autotune.runtime.onnxruntime_engine import MODEL_FILE
+from autotune.workload.fingerprint import structure_fingerprint
 from autotune.workload.metrics import drift
+from autotune.workload.models.source import Source
 from tests import hub
 from tests.conftest import Project, bench_for
 from tests.contract import load
@@ -90,6 +92,7 @@ def test_pruned_convolutions_are_refitted_with_their_batch_norms():
     network(images)  # which gives the norms statistics
     exported = torch.onnx.export(whole := flat(network), (images,), verbose=False).model
     onnx_refit.refit(exported, smaller := pruned(whole, 0.2, images))
+    onnx_refit.follow_widths(exported)
     assert weights(smaller) < weights(whole)
     np.testing.assert_allclose(run(exported, images), smaller(images)[0].detach(), atol=1e-5)
 
@@ -112,3 +115,42 @@ def test_a_refitted_graph_that_computes_something_else_gives_way_to_an_export(
 ):
     monkeypatch.setattr(onnx_refit, "refit", lambda *_: None)
     assert drift_from_eager(classifier, replace(WHOLE, pruning=0.5)) < 1e-3
+
+
+def test_a_retrained_model_needs_no_export_and_gets_no_earlier_weight(classifier, monkeypatch):
+    folder = classifier.builder.bundle.folder.parents[1]
+    model, _ = hub.save_bert(folder / "retrained", "BertForSequenceClassification")
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder / "retrained")
+    second = bench_for(Project(folder, model="hf:retrained", data="data.csv").prepare())
+    monkeypatch.setattr(modules, "export", None)
+    for recipe in (replace(WHOLE, pruning=0.3), WHOLE):
+        assert drift_from_eager(second, recipe) < 1e-3
+    ours, earlier = (graph_of(each, WHOLE) for each in (second, classifier))
+    assert [each.op_type for each in ours] == [each.op_type for each in earlier]
+    [outline] = (folder / "cache").glob("outline-*")
+    assert {outline} <= set(second.builder.needs(replace(WHOLE, quantization="dynamic")))
+    constants = onnx_ir.load(outline / MODEL_FILE).graph.initializers.values()
+    assert all(e.const_value.size <= 1 for e in constants if e.dtype.is_floating_point())
+
+
+def test_a_graph_with_folded_weights_is_not_kept():
+    tokens = torch.randn(3, 5, 5)
+    for read, kept in (
+        (lambda model, x: x + model.positions, True),
+        (lambda model, x: x + model.positions.exp(), False),
+    ):
+        exported = torch.onnx.export(model := Reader(read).eval(), (tokens,), verbose=False).model
+        assert onnx_refit.hollow(exported, model) == kept
+
+
+def test_only_other_weights_leave_the_structure_as_it_is():
+    def structure(eps=1e-5, width=4, trained=False):
+        module = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.BatchNorm1d(width, eps))
+        if trained:
+            module(torch.randn(8, 3))
+        return structure_fingerprint(Source(module))
+
+    assert structure() == structure(trained=True)
+    assert len({structure(), structure(eps=0.1), structure(width=5)}) == 3

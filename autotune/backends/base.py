@@ -27,6 +27,7 @@ class Build:
     fallback: Path | None = None  # a cascade's second stage
     scores: Path | None = None  # of the search rows, if a trial of the first stage has left them
     unpruned: Path | None = None  # where its runtime's first step puts the same with no pruning
+    outline: Path | None = None  # where that step keeps a graph without weights, for any version
 
     def copy_shared_files(self) -> None:
         """What every artifact of a workload holds."""
@@ -45,6 +46,7 @@ class Step:
     settings: tuple[Any, ...] = ()
     recovery_s: int = 0  # of training, whose result is kept with the study
     awaited: bool = False  # by many other builds, so it gets every core
+    refits: bool = False  # it can put a module's weights into a graph that it made before
 
     @property
     def name(self) -> str:

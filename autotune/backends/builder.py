@@ -131,7 +131,8 @@ class Builder:
         """What building it would add."""
         unbuilt = self.unbuilt(recipe)
         second = self.unbuilt(recipe.fallback) if unbuilt and recipe.fallback else []
-        return unbuilt + second + ([self.legacy(recipe)] if unbuilt and recipe.recovery else [])
+        kept = self._outline(recipe) + ([self.legacy(recipe)] if recipe.recovery else [])
+        return unbuilt + second + (kept if unbuilt else [])
 
     def needs(self, recipe: Recipe) -> list[Path]:
         """What building and serving it could read, beside the bundle."""
@@ -139,7 +140,8 @@ class Builder:
             return self.folders(recipe)[-1:]
         second = self.needs(recipe.fallback) if recipe.fallback else []
         inherited = [self._recovered / recipe.inherited] if recipe.inherited else []
-        return inherited + self._unpruned(recipe) + self.folders(recipe) + second
+        graphs = self._unpruned(recipe) + self._outline(recipe)
+        return inherited + graphs + self.folders(recipe) + second
 
     def scores(self, recipe: Recipe) -> Path | None:
         """Where its scores of the search rows are kept for cascades, once it is built."""
@@ -217,12 +219,21 @@ class Builder:
     def _eager(self, recipe: Recipe) -> Path:
         return [self.bundle.original, *self.folders(recipe)][len(self._cuts(recipe))]
 
+    def _refits(self, recipe: Recipe) -> bool:
+        return any(step.refits for step in self.steps(recipe))
+
     def _unpruned(self, recipe: Recipe) -> list[Path]:
-        whole = replace(recipe.uncut(), downsampling=recipe.downsampling)
-        shares_graph = recipe.runtime == "onnxruntime" and "parts" not in recipe.options
-        if not shares_graph or not (recipe.pruning or recipe.recovery):
+        if not (recipe.pruning or recipe.recovery) or not self._refits(recipe):
             return []
+        whole = replace(recipe.uncut(), downsampling=recipe.downsampling)
         return [self.folders(whole)[len(self._cuts(whole))]]
+
+    def _outline(self, recipe: Recipe) -> list[Path]:
+        """The way of downsampling depends on the weights, so such a graph is not shared."""
+        structure = self.bundle.facts.structure
+        if not structure or recipe.downsampling or not self._refits(recipe):
+            return []
+        return [self.bundle.folder.with_name(f"outline-{recipe.runtime}-{structure}")]
 
     def steps(self, recipe: Recipe) -> list[Step]:
         # Cuts come first: they need the module, and int8 ranges must be those of what is left.
@@ -249,6 +260,7 @@ class Builder:
                 fallback=self.artifact(recipe.fallback) if recipe.fallback else None,
                 scores=self.scores(recipe.first_stage()),
                 unpruned=next(iter(self._unpruned(recipe)), None),
+                outline=next(iter(self._outline(recipe)), None),
             )
             build.copy_shared_files()
             step.function(build, *step.settings)

@@ -1,4 +1,4 @@
-"""A pruned module's weights in the graph of the whole one, which is far quicker than an export.
+"""A pruned or retrained module's weights in an earlier graph, which is far quicker than an export.
 
 Imported only inside build steps. Widths that the model's code spells out stay as they were, so the
 result must be checked.
@@ -17,14 +17,17 @@ from autotune.backends.onnx_graph import SCOPES
 
 
 @torch.no_grad()
-def refit(model: ir.Model, module: nn.Module) -> None:
+def refit(model: ir.Model, module: nn.Module) -> set[ir.Value]:
+    """Gives the values that it has set."""
     graph, state, layers = model.graph, module.state_dict(), dict(module.named_modules())
+    placed = set()
 
     def stored(name: str, tensor: torch.Tensor) -> Any:
         if name not in graph.initializers:
             graph.initializers.add(ir.val(name, const_value=ir.tensor(0.0)))
         value, array = graph.initializers[name], ir.tensor(tensor.contiguous().numpy(), name=name)
         value.const_value, value.shape, value.dtype = array, ir.Shape(tensor.shape), array.dtype
+        placed.add(value)
         return value
 
     for name in graph.initializers.keys() & state.keys():
@@ -40,6 +43,20 @@ def refit(model: ir.Model, module: nn.Module) -> None:
             for at, named in enumerate(weights.items(), 1):
                 node.replace_input_with(at, stored(*named))
     RemoveUnusedNodesPass()(model)
+    return placed
+
+
+def hollow(model: ir.Model, module: nn.Module) -> bool:
+    """Empties the weights. False if the exporter may have folded some into other constants."""
+    for value in refit(model, module):
+        value.const_value = ir.tensor([], value.dtype, value.name)
+    inputs = (each for node in model.graph.all_nodes() for each in node.inputs if each)
+    constants = (e for e in map(ir.convenience.get_const_tensor, inputs) if e is not None)
+    return not any(each.size > 1 and each.dtype.is_floating_point() for each in constants)
+
+
+def follow_widths(model: ir.Model) -> None:
+    graph = model.graph
     for node in [each for each in graph if each.op_type == "Attention"]:
         _recount_heads(node)
     for value in (each for node in graph for each in node.outputs):

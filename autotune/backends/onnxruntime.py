@@ -1,9 +1,7 @@
 """ONNX Runtime: fp32, dynamic and static int8 and int4 weights on the CPU; CUDA and TensorRT."""
 
 import copy
-import traceback
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from autotune.backends import sparing
@@ -15,11 +13,10 @@ from autotune.runtime.manifest import ANY_SIZE, Settings
 from autotune.storage import copy_files, write_json
 from autotune.workload.bundle import Facts
 
-_OPSET_WITH_ATTENTION, _OPSET_WITH_CHANNEL_SCALES = 23, 13
+_OPSET_WITH_CHANNEL_SCALES = 13
 _INT8_ARITHMETIC = 4  # MatMulNBits' accuracy level
 _CALIBRATIONS = {"entropy": "Entropy", "percentile": "Percentile"}
 _QUANTIZER_OPTIONS = {"per-tensor", *_CALIBRATIONS}
-_REFIT_ERROR = 1e-4  # of an output's largest value
 _HISTOGRAM_ROWS = 32  # whose activations are all held at once
 
 
@@ -65,7 +62,8 @@ class OnnxRuntime:
             "static": [Step(quantize_static, chosen)],
             "int4": [Step(quantize_weights)],
         }
-        steps = [Step(export), *([Step(fuse)] if "transformer" in recipe.options else [])]
+        steps = [Step(export, refits=True)]
+        steps += [Step(fuse)] if "transformer" in recipe.options else []
         steps += [*sparing.steps(recipe), *quantize[recipe.quantization]]
         if "tensorrt" in recipe.options:
             return [*steps, Step(build_engines, (recipe.precision == "fp16", recipe.batch_size))]
@@ -90,48 +88,9 @@ def export(build: Build) -> None:
         copy_files(build.source, build.target)
         return
 
-    import torch
+    from autotune.backends import onnx_export
 
-    from autotune.backends import modules, onnx_graph, onnx_tokens
-    from autotune.runtime.onnxruntime_engine import MODEL_FILE
-
-    module = modules.load_module(build.source)
-    if build.unpruned and build.unpruned.exists():
-        try:
-            _refit(build, module, build.unpruned)
-            return
-        except Exception:  # it only saves time
-            traceback.print_exc()
-    program = modules.export(build, module)
-    attends = any("scaled_dot_product" in str(node.target) for node in program.graph.nodes)
-    exported = torch.onnx.export(
-        program,
-        input_names=[f"input_{at}" for at in range(len(build.bundle.interface.inputs))],
-        opset_version=_OPSET_WITH_ATTENTION if attends else None,
-        verbose=False,
-    )
-    assert exported is not None
-    onnx_graph.tidy_attention(exported.model)
-    onnx_tokens.drop_unread_tokens(exported.model)
-    exported.save(build.target / MODEL_FILE, external_data=True)
-
-
-def _refit(build: Build, module: Any, unpruned: Path) -> None:
-    import onnx_ir
-    import torch
-
-    from autotune.backends import modules, onnx_refit
-    from autotune.runtime.onnxruntime_engine import MODEL_FILE, Engine
-
-    model = onnx_ir.load(unpruned / MODEL_FILE)
-    onnx_refit.refit(model, module)
-    onnx_ir.save(model, build.target / MODEL_FILE, external_data=f"{MODEL_FILE}.data")
-    found = Engine(build.target, Settings(), build.bundle.interface)(build.bundle.example_feed())
-    with torch.no_grad():
-        expected = module(*modules.example(build))
-    for ours, theirs in zip(map(torch.tensor, found), expected, strict=True):
-        tolerance = _REFIT_ERROR * float(theirs.float().abs().max())
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+    onnx_export.write_graph(build)
 
 
 def fuse(build: Build) -> None:

@@ -179,6 +179,7 @@ class Facts:
     sampled: list[str] = field(default_factory=list)  # a sentence for each file that was
     rationed: bool = False  # a longer budget would use more rows
     unheld_keys: list[str] = field(default_factory=list)  # hashes of the rows outside the holdout
+    structure: str | None = None  # a hash that versions with other weights share
 
     @property
     def mostly_linear(self) -> bool:

@@ -1,5 +1,6 @@
 """A hash of everything that decides a model's outputs."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ _WHERE_IT_CAME_FROM = {"name_or_path", "pretrained_cfg", "default_cfg"}
 
 
 def model_fingerprint(source: Source) -> str:
-    layers = [
-        (name, type(layer).__qualname__, _attributes(layer))
-        for name, layer in source.module.named_modules()
-    ]
-    code = sorted(digest(file.read_bytes()) for file in source.code_files)
     text = source.text and (source.text.tokenizer.to_str(), source.text.prompt)
-    return digest(layers, code, text, source.settings)
+    return digest(_layers(source), _code(source), text, source.settings)
+
+
+def structure_fingerprint(source: Source) -> str:
+    """Without what training changes: the weights, and counts such as a BatchNorm's."""
+    state = source.module.state_dict(keep_vars=True).values()
+    learnt = {id(e) for e in state if torch.is_tensor(e) and (e.is_floating_point() or not e.ndim)}
+    return digest(_layers(source, learnt), _code(source), source.settings)
 
 
 def function_fingerprint(reference: str) -> str:
@@ -30,7 +33,18 @@ def function_fingerprint(reference: str) -> str:
     return digest(name, code, _plain({k: v for k, v in held.items() if not k.startswith("__")}))
 
 
-def _attributes(layer: torch.nn.Module) -> dict[str, Any]:
+def _layers(source: Source, only_shapes: Container[int] = ()) -> list[Any]:
+    return [
+        (name, type(layer).__qualname__, _attributes(layer, only_shapes))
+        for name, layer in source.module.named_modules()
+    ]
+
+
+def _code(source: Source) -> list[str]:
+    return sorted(digest(file.read_bytes()) for file in source.code_files)
+
+
+def _attributes(layer: torch.nn.Module, only_shapes: Container[int]) -> dict[str, Any]:
     """Weights and buffers, and plain settings such as a temperature read from a file."""
     public = {
         name: value
@@ -38,7 +52,10 @@ def _attributes(layer: torch.nn.Module) -> dict[str, Any]:
         if not name.startswith("_") and name not in _WHERE_IT_CAME_FROM
     }
     tensors = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
-    return {name: _plain(value) for name, value in (public | dict(tensors)).items()}
+    return {
+        name: (value.shape, value.dtype) if id(value) in only_shapes else _plain(value)
+        for name, value in (public | dict(tensors)).items()
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from autotune.workload import eager, usercode
 from autotune.workload.bundle import FORMAT, SEARCH_ROWS, Bundle, Facts, Part, clamp
 from autotune.workload.corpus import Corpus
 from autotune.workload.data.rows import MAX_BYTES, Inputs, stacked
+from autotune.workload.fingerprint import structure_fingerprint
 from autotune.workload.labels import UNSCORED, token_classes
 from autotune.workload.loading import Loaded
 from autotune.workload.metrics import Truth, all_finite
@@ -36,7 +37,7 @@ TRAINING_ROWS = range(CALIBRATION_ROWS, 200_001)
 LEAST_IMAGE_SIDE = 32
 HOLDOUT_ROWS = range(32, 50_001)
 PROBE_ROWS = 8
-LONG_SAMPLE_S = 0.5
+LONG_SAMPLE_S, TEXT_SAMPLE_SHARE = 0.5, 0.005  # of 8 rows; of the budget
 PARTS = ("training", "search", "holdout", "probes")
 REFERENCE_CALL_ROWS = 256
 
@@ -81,7 +82,7 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
         with as_input_error("The model does not load again"):
             original = Predictor(bundle.original, loaded.settings(device))
         bundle.calibration.save_inputs(corpus.take(split.calibration[:CALIBRATION_ROWS]))
-        row_s = _seconds_a_row(original, bundle.calibration, device)
+        row_s = _seconds_a_row(original, bundle.calibration, device, budget_s)
         affordable = budget_s / row_s
         if affordable * HOLDOUT_SHARE < min(HOLDOUT_ROWS.start, len(split.holdout)):
             raise InputError(
@@ -112,6 +113,12 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
                 source=source_key,
                 holdout_key=parts[-1],
                 unheld_keys=parts[:-1],
+                structure=digest(
+                    structure_fingerprint(source),
+                    asdict(interface),
+                    bundle.longest_text,
+                    library_versions(),
+                ),
                 scoring=scoring,
                 labelled=truth.labels is not None,
                 search_labelled=search_truth.labels is not None,
@@ -207,14 +214,16 @@ def _work_s(device: str) -> float:
     return time.process_time() / threads
 
 
-def _seconds_a_row(original: Predictor, part: Part, device: str) -> float:
+def _seconds_a_row(original: Predictor, part: Part, device: str, budget_s: float) -> float:
+    # A few texts are mostly padding, and would cost the search two thirds of its rows.
+    spare_s = TEXT_SAMPLE_SHARE * budget_s if isinstance(original.feeder, TextFeeder) else 0
     with as_input_error("The model fails on its data"):
         original.predict(part.inputs(range(1 if device == "cpu" else 64)))  # loads its kernels
-        for rows in (2, 8, 64):  # a few texts are mostly padding and first-call costs
+        for rows in (2, 8, 64):
             started = _work_s(device)
             original.predict(part.inputs(range(rows)))
             seconds = max(_work_s(device) - started, 1e-6)
-            if seconds > LONG_SAMPLE_S * max(1, 8 / rows):
+            if seconds > max(LONG_SAMPLE_S, spare_s) * max(1, 8 / rows):
                 break
     return seconds / rows
 
