@@ -1,10 +1,13 @@
-"""Searches DistilBERT, then a fine-tuned copy in half the budget, with and without that memory."""
+"""Searches a model, then a fine-tuned copy in half the budget, with and without that memory."""
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from autotune.backends.base import Step
 from autotune.backends.builder import Builder
@@ -19,31 +22,52 @@ from autotune.state import State
 from autotune.trial import scored
 from autotune.tuning.budget import parse_duration
 from autotune.workload.bundle import Bundle
+from benchmarks import peers
 from benchmarks.race import search
-from benchmarks.workloads import WORKLOADS, Material, lay_out
+from benchmarks.workloads import WORKLOADS, Material, Workload, lay_out
 
 NEAR, RACED_WITHIN, TURNS = 1.05, 2.5, Stint(4)
 STEPS, BATCH = 30, 10
+VERSIONED = ("distilbert", "resnet18", "resnet50")
 
 
-def fine_tune(model: str, texts: list[str], folder: Path) -> None:
-    """On its own answers, with dropout, which moves every weight."""
+def fine_tune(workload: Workload, rows: list[Any], folder: Path) -> str:
+    """On its own answers, in training mode, which moves every weight. Gives the new `model`."""
+    import timm
     import torch
     import transformers
 
     torch.manual_seed(0)
-    network = transformers.AutoModelForSequenceClassification.from_pretrained(model)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    optimizer = torch.optim.AdamW(network.parameters(), lr=1e-5)
-    for step in range(STEPS):
-        batch = tokenizer(texts[step * BATCH :][:BATCH], padding=True, return_tensors="pt")
-        with torch.no_grad():
-            labels = network.eval()(**batch).logits.argmax(1)
-        network.train()(**batch, labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    name = workload.model.partition(":")[2]
+    if workload.kind == "vision":
+        network = timm.create_model(name, pretrained=True)
+        images = torch.from_numpy(peers.preprocess(workload, rows)["x"])
+        train(network, lambda span: network(images[span]))
+        timm.models.save_for_hf(network, str(folder))
+        return f"timm:local-dir:{folder}"
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    encode = partial(tokenizer, padding=True, return_tensors="pt")
+    train(network, lambda span: network(**encode(rows[span])).logits)
+    network.config.problem_type = "single_label_classification"  # as transformers' own loss notes
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+def train(network: Any, logits: Callable[[slice], Any]) -> None:
+    import torch
+
+    optimizer = torch.optim.AdamW(network.parameters(), lr=1e-5)
+    for start in range(0, STEPS * BATCH, BATCH):
+        span = slice(start, start + BATCH)
+        network.eval()
+        with torch.no_grad():
+            labels = logits(span).argmax(1)
+        network.train()
+        torch.nn.functional.cross_entropy(logits(span), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def promotable(record: Record) -> dict[Recipe, int]:
@@ -94,39 +118,44 @@ def report(searches: dict[str, tuple[Record, Bundle]]) -> None:
         print(
             f"{title}: {champion_of(record)} takes {found[champion_of(record)]:.3g} ms, "
             f"after a search of {(record.dossier.outcome or {})['elapsed_s']:.0f} s. The first "
-            f"version's speed came after {min(reached_s, default=None)} s; "
+            f"version's speed came after {min(reached_s, default=None)} s. The trials began after "
+            f"{trials_began_at(record) - record.dossier.started_at:.0f} s; "
             f"{variants_a_minute(record):.1f} variants a minute"
         )
 
 
+def trials_began_at(record: Record) -> float:
+    return record.entries[0].finished_at - record.entries[0].result.duration_s
+
+
 def variants_a_minute(record: Record) -> float:
     """From the first trial's start to the last one's end, less the steps that recover."""
-    first, last = record.entries[0], record.entries[-1]
     steps_s = [step for entry in record.entries for step in entry.result.steps_s.items()]
-    seconds = last.finished_at - first.finished_at + first.result.duration_s
+    seconds = record.entries[-1].finished_at - trials_began_at(record)
     seconds -= sum(each for name, each in steps_s if name == Step(recover).name)
     return 60 * len(scored(entry.result for entry in record.entries)) / seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder with sentiment/")
+    parser.add_argument("data", type=Path, help="the folder with sentiment/ and photos/")
+    parser.add_argument("--workload", choices=VERSIONED, default=VERSIONED[0])
     parser.add_argument("--budget", default="10m", help="of the first search")
     parser.add_argument("--keep", type=Path, help="an empty folder to work in")
-    arguments, workload = parser.parse_args(), WORKLOADS["distilbert"]
+    arguments = parser.parse_args()
+    workload = WORKLOADS[arguments.workload]
     half = f"{parse_duration(arguments.budget) / 2:g}s"
     with tempfile.TemporaryDirectory() as scratch:
         root = (arguments.keep or Path(scratch)).resolve()
-        (work := root / "distilbert").mkdir(parents=True)
+        (work := root / "both").mkdir(parents=True)
         material = lay_out(workload, arguments.data, work)
         searches = {"First version": searched(material, arguments.budget, work)}
         with Sandbox(Confines()) as sandbox:
-            model = workload.model.removeprefix("hf:")
-            sandbox.call(fine_tune, model, material.calibration, root / "second")
+            model = sandbox.call(fine_tune, workload, material.calibration, root / "second")
         for title, folder in (("Second version", work), ("With no memory", root / "alone")):
             folder.mkdir(exist_ok=True)
             second = lay_out(workload, arguments.data, folder)
-            config = second.config | {"model": f"hf:{root / 'second'}"}
+            config = second.config | {"model": model}
             searches[title] = searched(replace(second, config=config), half, folder)
         report(searches)
 

@@ -122,6 +122,7 @@ def test_a_retrained_model_needs_no_export_and_gets_no_earlier_weight(classifier
     model, _ = hub.save_bert(folder / "retrained", "BertForSequenceClassification")
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
+    model.config.problem_type = "single_label_classification"  # as training sets it
     model.save_pretrained(folder / "retrained")
     second = bench_for(Project(folder, model="hf:retrained", data="data.csv").prepare())
     monkeypatch.setattr(modules, "export", None)

@@ -11,6 +11,13 @@ from autotune.workload import usercode
 from autotune.workload.models.source import Source
 
 _WHERE_IT_CAME_FROM = {"name_or_path", "pretrained_cfg", "default_cfg"}
+_NOTES_OF_TRAINING = {
+    "problem_type",
+    "transformers_version",
+    "id2label",
+    "label2id",
+    "pretrained_model_args",
+}
 
 
 def model_fingerprint(source: Source) -> str:
@@ -22,7 +29,15 @@ def structure_fingerprint(source: Source) -> str:
     """Without what training changes: the weights, and counts such as a BatchNorm's."""
     state = source.module.state_dict(keep_vars=True).values()
     learnt = {id(e) for e in state if torch.is_tensor(e) and (e.is_floating_point() or not e.ndim)}
-    return digest(_layers(source, learnt), _code(source), source.settings)
+    return digest(_code(source), _without_notes([_layers(source, learnt), source.settings]))
+
+
+def _without_notes(settings: Any) -> Any:
+    if isinstance(settings, list | tuple):
+        return list(map(_without_notes, settings))
+    if isinstance(settings, dict):
+        return {key: each for key, each in settings.items() if key not in _NOTES_OF_TRAINING}
+    return settings
 
 
 def function_fingerprint(reference: str) -> str:
