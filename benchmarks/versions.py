@@ -142,6 +142,7 @@ def main() -> None:
     parser.add_argument("--workload", choices=VERSIONED, default=VERSIONED[0])
     parser.add_argument("--budget", default="10m", help="of the first search")
     parser.add_argument("--keep", type=Path, help="an empty folder to work in")
+    parser.add_argument("--no-control", action="store_true", help="skip the one with no memory")
     arguments = parser.parse_args()
     workload = WORKLOADS[arguments.workload]
     half = f"{parse_duration(arguments.budget) / 2:g}s"
@@ -152,7 +153,8 @@ def main() -> None:
         searches = {"First version": searched(material, arguments.budget, work)}
         with Sandbox(Confines()) as sandbox:
             model = sandbox.call(fine_tune, workload, material.calibration, root / "second")
-        for title, folder in (("Second version", work), ("With no memory", root / "alone")):
+        control = {} if arguments.no_control else {"With no memory": root / "alone"}
+        for title, folder in ({"Second version": work} | control).items():
             folder.mkdir(exist_ok=True)
             second = lay_out(workload, arguments.data, folder)
             config = second.config | {"model": model}
