@@ -263,6 +263,17 @@ def test_aware_recovery_leaves_weights_on_the_grid_and_beats_rounding():
     assert error(trained, original, unseen) < 0.9 * error(plain, original, unseen)
 
 
+@pytest.mark.parametrize(("saturates", "codes"), [(False, 127), (True, 63.5), (True, 64)])
+def test_a_runtimes_int8_does_not_scale_an_aware_layer(saturates, codes):
+    layer = nn.Linear(512, 64)
+    nn.init.normal_(layer.weight)
+    layer.weight.data[:, 0] = 20
+    with rounded(layer, 8, saturates):
+        trained = layer.weight.detach().clone()
+    served = (layer.weight.detach() * codes / 20).round() * 20 / codes
+    assert served[:, 1:].abs().sum() / trained[:, 1:].abs().sum() == pytest.approx(1, abs=0.015)
+
+
 def test_an_interrupted_round_goes_on_from_its_checkpoint(tmp_path):
     original, rows = bert()
     smaller, whole = pruned(original, 0.5, rows), course(original, 200, checkpoint=tmp_path / "c")

@@ -11,6 +11,7 @@ import numpy as np
 
 from autotune.backends.base import Build, Step
 from autotune.recipe import Recipe, Round
+from autotune.runtime.cpu import int8_can_saturate
 from autotune.runtime.feeds import TextFeeder, feeder
 from autotune.storage import copy_files, new_folder
 from autotune.workload.bundle import Facts, clamp
@@ -158,6 +159,7 @@ def recover(build: Build, seconds: int, bits: int | None, seed: int) -> None:
         device="cuda" if gpu else "cpu",
         bf16=(gpu or hardware).computes_in("bf16"),
         bits=bits,
+        saturates=not hardware.gpu and int8_can_saturate(),
         checkpoint=build.checkpoint,
     )
     trained = recovery.recover(modules.load_module(build.source), course)

@@ -41,6 +41,7 @@ class Course:
     device: str = "cpu"
     bf16: bool = False
     bits: int | None = None  # to which the student rounds as it learns
+    saturates: bool = False  # int8, where it will be served
     checkpoint: Path | None = None
     clock: Callable[[], float] = time.monotonic
 
@@ -63,7 +64,7 @@ def recover(student: nn.Module, course: Course) -> nn.Module:
     def checked_loss() -> float:
         return sum(float(loss(each)) for each in checks)
 
-    with rounded(student, course.bits):
+    with rounded(student, course.bits, course.saturates):
         weights = list(student.parameters())
         before = [each.detach().clone() for each in weights]
         _train(student, map(loss, _lessons(lambda: run(teacher, next(course.feeds)))), course)

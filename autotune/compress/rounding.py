@@ -13,15 +13,20 @@ from autotune.recipe import INT4_BLOCK
 
 
 @contextmanager
-def rounded(module: nn.Module, bits: int | None) -> Iterator[None]:
-    """Leaves the weights on the grid, so that a runtime's quantizer finds the same values."""
+def rounded(module: nn.Module, bits: int | None, saturates: bool = False) -> Iterator[None]:
+    """Leaves the weights on the grid, so that a runtime's quantizer finds the same values.
+
+    Where int8 `saturates`, each runtime has its own grid of half as many steps. Every other step
+    of ours would round the same way to it, and scale the layer, so there the weights stay exact.
+    """
     layers = [layer for layer in module.modules() if bits and isinstance(layer, Layer)]
-    for layer in layers:
+    on_grid = [] if bits == 8 and saturates else layers
+    for layer in on_grid:
         parametrize.register_parametrization(layer, "weight", _Int8() if bits == 8 else _Int4())
     # Beside int4 weights, activations have a scale a block and lose next to nothing.
     with hooked([each.register_forward_pre_hook(_round_inputs) for each in layers if bits == 8]):
         yield
-    for layer in layers:
+    for layer in on_grid:
         parametrize.remove_parametrizations(layer, "weight")
 
 
