@@ -45,7 +45,7 @@ def project(tmp_path_factory):
         project.logits = model(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits.numpy()
     pd.DataFrame({"text": TEXTS}).to_csv(folder / "reviews.csv", index=False)
     (folder / "space.yaml").write_text(yaml.safe_dump(SPACE))
-    done = project.run(*command("search", "--space", "space.yaml"))
+    done = project.run(*command("search", "--space", "space.yaml", "--budget", "2m"))
     assert (done.returncode, "Promoted" in done.stdout) == (0, True), done.stderr
     return project
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 
 from autotune.tracking import precedents
@@ -314,23 +313,3 @@ def test_thin_data_through_the_api_gives_a_candidate_and_leaves_the_original_ser
     chosen = project.run("promote", "1")
     assert (chosen.returncode, "Nothing was promoted" in chosen.stdout) == (0, True)
     assert project.aliases()["champion"] == report["champion"]["version"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--budget", "soon"], "--budget must be"),
-        (["absent.yaml"], "does not exist"),
-        (["--data", "absent.csv"], "absent.csv does not exist"),
-        pytest.param(["--label", "y"], "has no `y`", marks=pytest.mark.slow),
-        (["--data", "narrow.npz"], "fails on its data"),
-        (["--budget", "2s"], "too short to measure the original"),
-    ],
-)
-def test_bad_input_gets_one_message_and_status_2(project, arguments, message):
-    np.savez(project.folder / "narrow.npz", image=project.images[:, :, :4])
-    finished = project.run("search", *arguments, "--json")
-    assert (finished.returncode, finished.stdout) == (2, "")
-    assert message in finished.stderr.splitlines()[-1]
-    assert "Traceback" not in finished.stderr
-    assert not project.left_behind()

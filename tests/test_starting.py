@@ -1,9 +1,10 @@
-"""The Python API's live objects, `init`, `doctor` and the report's effects."""
+"""The Python API's live objects, `init`, `doctor`, a search's bad input and the report's effects."""
 
 import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import autotune
@@ -91,3 +92,23 @@ def test_an_effect_comes_only_from_trials_that_differ_in_one_setting():
         ("quantization", "dynamic", 8, 2),
         ("threads", "2", 4, 2),
     ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--budget", "soon"], "--budget must be"),
+        (["absent.yaml"], "does not exist"),
+        (["--data", "absent.csv"], "absent.csv does not exist"),
+        pytest.param(["--label", "y"], "has no `y`", marks=pytest.mark.slow),
+        (["--data", "narrow.npz"], "fails on its data"),
+        (["--budget", "2s"], "too short to measure the original"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2(project, arguments, message):
+    np.savez(project.folder / "narrow.npz", image=project.images[:, :, :4])
+    finished = project.run("search", *arguments, "--json")
+    assert (finished.returncode, finished.stdout) == (2, "")
+    assert message in finished.stderr.splitlines()[-1]
+    assert "Traceback" not in finished.stderr
+    assert not project.left_behind()

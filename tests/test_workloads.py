@@ -1,6 +1,7 @@
 """Each kind of model and data, prepared and served as the original."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,10 @@ import torch
 from PIL import Image
 
 from autotune.errors import InputError
+from autotune.runtime.feeds import TextFeeder
 from autotune.runtime.manifest import Settings
 from autotune.runtime.predictor import Predictor
+from autotune.workload import prepare
 from tests import hub
 from tests.samples import shapes
 
@@ -227,3 +230,15 @@ def test_rows_that_were_rationed_for_a_short_budget_are_prepared_again(project, 
     medium, again = (project.prepare(seconds).facts for seconds in (300, 1000))
     assert medium.rows["holdout"] == again.rows["holdout"]
     assert medium.rows["search"] < again.rows["search"]
+
+
+@pytest.mark.parametrize(("budget_s", "row_s"), [(480, 0.02), (30, 0.07)])
+def test_a_few_padded_texts_set_the_pace_only_of_a_short_budget(monkeypatch, budget_s, row_s):
+    calls_s = []
+    original = SimpleNamespace(
+        feeder=object.__new__(TextFeeder),
+        predict=lambda rows: calls_s.append(len(rows) * (0.07 if len(rows) <= 8 else 0.02)),
+    )
+    monkeypatch.setattr(prepare, "_work_s", lambda _: sum(calls_s))
+    found = prepare._seconds_a_row(original, SimpleNamespace(inputs=list), "cpu", budget_s)
+    assert found == pytest.approx(row_s)
