@@ -1,6 +1,7 @@
 """Rewrites of an exported ONNX graph, which must leave what it computes alone."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx_ir
@@ -155,3 +156,4 @@ def test_only_other_weights_leave_the_structure_as_it_is():
 
     assert structure() == structure(trained=True)
     assert len({structure(), structure(eps=0.1), structure(width=5)}) == 3
+    assert structure_fingerprint(Source(torch.nn.ReLU(), code_files={Path(__file__)})) is None

@@ -22,14 +22,20 @@ _NOTES_OF_TRAINING = {
 
 def model_fingerprint(source: Source) -> str:
     text = source.text and (source.text.tokenizer.to_str(), source.text.prompt)
-    return digest(_layers(source), _code(source), text, source.settings)
+    code = sorted(digest(file.read_bytes()) for file in source.code_files)
+    return digest(_layers(source), code, text, source.settings)
 
 
-def structure_fingerprint(source: Source) -> str:
-    """Without what training changes: the weights, and counts such as a BatchNorm's."""
+def structure_fingerprint(source: Source, *context: Any) -> str | None:
+    """Without what training changes: the weights, and counts such as a BatchNorm's.
+
+    None for the user's own code, which may keep a learnt number anywhere.
+    """
+    if source.code_files:
+        return None
     state = source.module.state_dict(keep_vars=True).values()
     learnt = {id(e) for e in state if torch.is_tensor(e) and (e.is_floating_point() or not e.ndim)}
-    return digest(_code(source), _without_notes([_layers(source, learnt), source.settings]))
+    return digest(_without_notes([_layers(source, learnt), source.settings]), *context)
 
 
 def _without_notes(settings: Any) -> Any:
@@ -53,10 +59,6 @@ def _layers(source: Source, only_shapes: Container[int] = ()) -> list[Any]:
         (name, type(layer).__qualname__, _attributes(layer, only_shapes))
         for name, layer in source.module.named_modules()
     ]
-
-
-def _code(source: Source) -> list[str]:
-    return sorted(digest(file.read_bytes()) for file in source.code_files)
 
 
 def _attributes(layer: torch.nn.Module, only_shapes: Container[int]) -> dict[str, Any]:

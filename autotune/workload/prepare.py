@@ -113,11 +113,8 @@ def prepare(config: Config, loaded: Loaded, cache: Path, budget_s: float, device
                 source=source_key,
                 holdout_key=parts[-1],
                 unheld_keys=parts[:-1],
-                structure=digest(
-                    structure_fingerprint(source),
-                    asdict(interface),
-                    bundle.longest_text,
-                    library_versions(),
+                structure=structure_fingerprint(
+                    source, asdict(interface), bundle.longest_text, library_versions()
                 ),
                 scoring=scoring,
                 labelled=truth.labels is not None,
