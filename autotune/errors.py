@@ -1,6 +1,7 @@
 """The errors that reach a user as one message."""
 
 import importlib.util
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -44,3 +45,12 @@ def require_extra(extra: str, *modules: str, needer: str = "This model") -> None
                 f"{needer} needs {module}, from the '{extra}' extra. "
                 f'In your autotune checkout, run: pip install ".[{extra}]"'
             )
+
+
+@contextmanager
+def only_saves_time() -> Iterator[None]:
+    """Logs a failure and goes on, for work that nothing depends on."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()

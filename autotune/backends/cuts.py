@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from autotune.backends.base import Build, Step
+from autotune.errors import only_saves_time
 from autotune.recipe import Recipe, Round
 from autotune.runtime.cpu import int8_can_saturate
 from autotune.runtime.feeds import TextFeeder, feeder
@@ -173,10 +174,8 @@ def _bequeath(trained: Any, build: Build, cuts: "Cuts") -> None:
     from autotune.compress import legacy
 
     original = modules.load_module(build.bundle.original)
-    try:
+    with only_saves_time():  # for a later search
         legacy.bequeath(trained, original, modules.example(build), cuts, build.legacy)
-    except Exception:  # it only saves a later search time, and this round must not be lost with it
-        traceback.print_exc()
 
 
 def _cuts(build: Build) -> "Cuts":

@@ -1,8 +1,5 @@
 """Module -> ONNX graph, from an earlier graph where one fits. Imported only inside build steps."""
 
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
@@ -11,6 +8,7 @@ from torch import nn
 
 from autotune.backends import modules, onnx_graph, onnx_refit, onnx_tokens
 from autotune.backends.base import Build
+from autotune.errors import only_saves_time
 from autotune.runtime.manifest import Settings
 from autotune.runtime.onnxruntime_engine import MODEL_FILE, Engine
 from autotune.storage import new_folder
@@ -23,23 +21,15 @@ def write_graph(build: Build) -> None:
     module = modules.load_module(build.source)
     earlier = next((e for e in (build.unpruned, build.outline) if e and e.exists()), None)
     if earlier:
-        with _only_saves_time():
+        with only_saves_time():
             _refit(build, module, earlier)
             return
-    _save(model := _export(build, module), build.target)
+    onnx_graph.save(model := _export(build, module), build.target)
     if build.outline and not build.unpruned:
-        with _only_saves_time():
+        with only_saves_time():
             if onnx_refit.hollow(model, module):
                 with new_folder(build.outline) as folder:
-                    _save(model, folder)
-
-
-@contextmanager
-def _only_saves_time() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        traceback.print_exc()
+                    onnx_graph.save(model, folder)
 
 
 def _export(build: Build, module: nn.Module) -> ir.Model:
@@ -61,14 +51,10 @@ def _refit(build: Build, module: nn.Module, earlier: Path) -> None:
     onnx_refit.refit(model := ir.load(earlier / MODEL_FILE), module)
     if build.unpruned:
         onnx_refit.follow_widths(model)
-    _save(model, build.target)
+    onnx_graph.save(model, build.target)
     found = Engine(build.target, Settings(), build.bundle.interface)(build.bundle.example_feed())
     with torch.no_grad():
         expected = module(*modules.example(build))
     for ours, theirs in zip(map(torch.tensor, found), expected, strict=True):
         tolerance = REFIT_ERROR * float(theirs.float().abs().max())
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
-
-
-def _save(model: ir.Model, folder: Path) -> None:
-    ir.save(model, folder / MODEL_FILE, external_data=f"{MODEL_FILE}.data")

@@ -1,14 +1,21 @@
 """Rewrites of an exported ONNX graph. Imported only inside build steps."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from autotune.runtime.onnxruntime_engine import MODEL_FILE
+
 SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 SCOPES = "pkg.torch.onnx.name_scopes"  # the modules that a node came from
 LARGE_TABLE = 100_000  # values; a smaller one is not worth any error
+
+
+def save(model: ir.Model, folder: Path) -> None:
+    ir.save(model, folder / MODEL_FILE, external_data=f"{MODEL_FILE}.data")
 
 
 def tidy_attention(model: ir.Model) -> None:

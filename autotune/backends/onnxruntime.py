@@ -152,10 +152,8 @@ def build_engines(build: Build, fp16: bool, rows: int) -> None:
 
 
 def quantize_dynamic(build: Build, smoothed: bool, spared: float, options: tuple[str, ...]) -> None:
-    import onnx_ir
 
     from autotune.backends import onnx_dynamic, onnx_graph
-    from autotune.runtime.onnxruntime_engine import MODEL_FILE
 
     model = _read(build)
     if smoothed:
@@ -165,7 +163,7 @@ def quantize_dynamic(build: Build, smoothed: bool, spared: float, options: tuple
     onnx_graph.quantize_tables(model)
     kept, per_channel = _spared_nodes(build, model, spared), "per-tensor" not in options
     onnx_dynamic.quantize_products(model, kept, per_channel, int8_can_saturate())
-    onnx_ir.save(model, build.target / MODEL_FILE, external_data=f"{MODEL_FILE}.data")
+    onnx_graph.save(model, build.target)
 
 
 def quantize_static(build: Build, spared: float, options: tuple[str, ...]) -> None:
